@@ -1,0 +1,1 @@
+"""Delphi Agent: a multi-tenant server for LLM agents."""

@@ -1,0 +1,88 @@
+"""What the model sees of a conversation, and the steps that change it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import Field
+
+from delphi_agent.data import Record
+from delphi_agent.llm.messages import AssistantMessage, Message, ToolCall, UserMessage
+
+
+class Summary(Record):
+    """Stands in for the messages that a compaction removed."""
+
+    text: str
+    read_files: list[str] = Field(default_factory=list)
+    modified_files: list[str] = Field(default_factory=list)
+    pinned: dict[str, str] = Field(default_factory=dict)  # see ToolResult.pin
+
+    def as_message(self) -> UserMessage:
+        parts = ["The conversation before this point is summarised here.", self.text, *self.pinned.values()]
+        for title, paths in (("Files read", self.read_files), ("Files changed", self.modified_files)):
+            if paths:
+                parts.append("\n".join([f"{title}:", *paths]))
+        return UserMessage.of("\n\n".join(parts))
+
+
+class Compaction(Record):
+    role: Literal["compaction"] = "compaction"
+    summary: Summary
+    kept: int  # how many of the newest messages stay
+    tokens_before: int
+
+
+class Omission(Record):
+    """Leaves out what a provider will not take: the newest messages, or all thinking so far."""
+
+    role: Literal["omission"] = "omission"
+    messages: int = 0
+    thinking: bool = False
+
+
+Step = Message | Compaction | Omission
+
+
+@dataclass
+class Context:
+    summary: Summary | None = None
+    messages: list[Message] = field(default_factory=list)
+    measured_from: int = 0  # the usage of a reply before this index describes a context that is gone
+
+    def apply(self, step: Step) -> None:
+        if step.role == "compaction":
+            self.summary = step.summary
+            del self.messages[: max(0, len(self.messages) - step.kept)]
+            self.measured_from = len(self.messages)
+        elif step.role == "omission":
+            del self.messages[max(0, len(self.messages) - step.messages) :]
+            if step.thinking:
+                self.messages = [_without_thinking(message) for message in self.messages]
+            self.measured_from = len(self.messages)
+        else:
+            self.messages.append(step)
+
+    def visible(self) -> list[Message]:
+        return [self.summary.as_message(), *self.messages] if self.summary else self.messages
+
+    def last(self) -> Message | None:
+        """The newest message, failed replies aside."""
+        return next((m for m in reversed(self.messages) if m.role != "assistant" or not m.failed), None)
+
+    def open_calls(self) -> tuple[AssistantMessage | None, list[ToolCall]]:
+        """The reply that the conversation stands at, and those of its calls that have no result yet."""
+        answered = set()
+        for message in reversed(self.messages):
+            if message.role == "tool":
+                answered.add(message.tool_call_id)
+            elif message.role == "assistant" and not message.failed:
+                return message, [call for call in message.calls if call.id not in answered]
+            else:
+                break
+        return None, []
+
+
+def _without_thinking(message: Message) -> Message:
+    if message.role != "assistant":
+        return message
+    return message.model_copy(update={"content": [b for b in message.content if b.type != "thinking"]})

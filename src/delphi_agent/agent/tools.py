@@ -1,0 +1,63 @@
+"""The tool protocol."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Generic, TypeVar
+
+from delphi_agent.llm.messages import Image, Text, ToolCall, ToolResult
+from delphi_agent.llm.provider import ToolSpec
+
+C = TypeVar("C")
+Arguments = dict[str, Any]
+
+
+class Category(StrEnum):
+    READONLY = "READONLY"
+    MUTATING = "MUTATING"
+    EXECUTABLE = "EXECUTABLE"
+    INSTRUCTIONAL = "INSTRUCTIONAL"
+    ORCHESTRATION = "ORCHESTRATION"
+
+
+class ToolError(Exception):
+    """A failure whose message is written for the model."""
+
+
+@dataclass(slots=True)
+class Output:
+    text: str
+    is_error: bool = False
+    images: list[Image] = field(default_factory=list)
+    details: dict[str, Any] | None = None
+    pin: str | None = None
+
+    def answering(self, call: ToolCall) -> ToolResult:
+        return ToolResult(
+            tool_call_id=call.id,
+            tool_name=call.name,
+            content=[Text(text=self.text), *self.images],
+            is_error=self.is_error,
+            details=self.details,
+            pin=self.pin,
+        )
+
+
+class Interrupted(Exception):
+    """Attach as the cause of a CancelledError to keep what a tool had produced when it was aborted."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tool(ToolSpec, Generic[C]):
+    """Something the model can call.
+
+    `run` gets valid arguments and a context of the host's choosing. Whatever it raises becomes an error
+    result. An abort cancels it, and it must have stopped its effects when the cancellation leaves it.
+    """
+
+    run: Callable[[Arguments, C], Awaitable[Output]]
+    category: Category = Category.MUTATING
+    parallel: bool = False  # may run beside the calls next to it
+    changes_files: bool = False  # its result is committed with a snapshot
+    repeatable: bool = False  # has no effect outside the workspace, so it may run again after a crash
+    prepare: Callable[[Arguments], Arguments] | None = None  # mends known misshapes before validation

@@ -1,0 +1,1 @@
+"""Skills, prompt templates and resources, read from the operator's folders."""

@@ -1,0 +1,112 @@
+"""The coordinator seam. Nothing here is the truth: all of it may be lost, and the store rebuilds it.
+
+An adapter raises Unavailable when its server is away, never repeats a write whose outcome it does not know,
+and reconnects by itself.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+SEQ_BITS = 20  # an event id "<ms>-<seq>" is held as ms << SEQ_BITS | seq; 0 stands before every event
+
+
+class Event(NamedTuple):
+    id: int
+    name: str
+    run_id: str
+    envelope: bytes  # the JSON members that all events of one agent share; one object, however many events
+    data: bytes  # JSON
+
+
+Draft = tuple[str, bytes, bytes]  # an event's name, envelope and data
+
+
+@dataclass(slots=True)
+class Lease:
+    """The sign that a holder lives. It ends unless it is renewed."""
+
+    name: str  # "<namespace>:<session id>"
+    holder: str  # a run id, or the id of a command that locks the session
+    ttl_ms: int
+    pool: str | None = None  # the lease takes one of this pool's slots
+    log: str | None = None  # the event log that the holder will write
+    token: int = 0  # set by `acquire`
+    cursor: int = 0  # the id of the log's last event: set by `acquire`, and moved by `append`
+
+
+class Listener(Protocol):
+    """Neither method blocks or raises."""
+
+    def on_events(self, log: str, previous: int, events: Sequence[Event]) -> None:
+        """Events that follow the one with id `previous`, or 0 in an empty log.
+
+        Those that this node appends are always told, before the append returns. Those of other nodes are
+        told while the log is watched, and may be missed.
+        """
+
+    def on_signal(self, topic: str, subject: str) -> None: ...
+
+
+class Coordinator(Protocol):
+    name: str
+
+    async def open(self, listener: Listener, store_id: str) -> None:
+        """Raises ConfigError if a live node with another store uses the same keys."""
+
+    async def close(self) -> None: ...
+
+    async def ping(self) -> None: ...
+
+    async def acquire(self, lease: Lease, floor: int, slots: int) -> Literal["taken", "busy", "full"]:
+        """In one step: the lease, a slot if its pool has fewer than `slots` in use, and a fencing token
+        above `floor` and above the earlier ones for that name."""
+
+    async def renew(self, leases: Sequence[Lease]) -> list[bool]:
+        """Whether each was still held, by holder and token. One that was not stays lost."""
+
+    async def release(self, lease: Lease) -> None:
+        """Frees the lease and its slot, if holder and token still match."""
+
+    async def owners(self, names: Sequence[str]) -> list[str | None]:
+        """The node that holds each lease."""
+
+    async def append(self, batches: Sequence[tuple[Lease, Sequence[Draft]]]) -> list[bool]:
+        """Appends each batch to its lease's log as events of the run `lease.holder`, in one round trip.
+
+        A batch is refused if its lease is not held, or if the log now ends before `lease.cursor`.
+        """
+
+    async def announce(self, name: str, log: str, run_id: str, draft: Draft) -> int | None:
+        """Appends an event about a queued run, unless that run holds the lease `name` or has finished."""
+
+    async def finish(self, name: str, log: str, run_id: str, drafts: Sequence[Draft]) -> int:
+        """In one step: appends a run's last events, and frees the lease `name` and its slot if that run holds
+        them. Returns the last event's id. A repeat appends nothing and returns the same id."""
+
+    async def read(self, log: str, start: int, limit: int) -> list[Event]:
+        """Events with id >= start, oldest first. A log keeps its newest events, bounded in bytes and age."""
+
+    async def tail(self, log: str, limit: int) -> list[Event]:
+        """The newest events, newest first."""
+
+    async def drop(self, log: str) -> None: ...
+
+    def watch(self, log: str) -> None:
+        """Asks for other nodes' events. Once the subscription stands, on_signal("watching", log) is told."""
+
+    def unwatch(self, log: str) -> None: ...
+
+    async def signal(self, node: str | None, topic: str, subject: str) -> None:
+        """Tells one node, or all of them and this one too. At most once."""
+
+    async def offer(self, name: str) -> None:
+        """Queues a session that has work, for one node to take."""
+
+    async def take(self) -> list[tuple[str, str]]:
+        """Waits up to a second for offers, as (ticket, name). Offers that a dead node took come again."""
+
+    async def acknowledge(self, ticket: str) -> None: ...
+
+    async def throttle(self, namespace: str, per_minute: int) -> float:
+        """Counts a request in a sliding minute and returns 0, or else the seconds until one would count."""

@@ -1,0 +1,63 @@
+"""The base of every record, and the forms that ids, times and JSON take."""
+
+import json
+import random
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.alias_generators import to_camel
+
+_random = random.SystemRandom()
+
+
+class Record(BaseModel):
+    """snake_case in Python, camelCase as JSON."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, defer_build=True
+    )
+
+
+def new_id(prefix: str) -> str:
+    """An id that sorts by the time it was made, which keeps index writes together."""
+    return f"{prefix}_{time.time_ns() // 1000:013x}{_random.getrandbits(60):015x}"
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def iso(ms: int) -> str:
+    return datetime.fromtimestamp(ms // 1000, UTC).strftime(f"%Y-%m-%dT%H:%M:%S.{ms % 1000:03d}Z")
+
+
+def parse_json(raw: bytes | str) -> Any:
+    """Parses JSON, dropping unpaired surrogates, which no store or provider accepts. Raises ValueError."""
+    try:
+        return orjson.loads(raw)
+    except orjson.JSONDecodeError as error:
+        if "surrogate" not in error.msg:
+            raise
+    try:
+        return orjson.loads(json.dumps(json.loads(raw), ensure_ascii=False).encode(errors="ignore"))
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+
+
+def nested_deeper(value: Any, levels: int) -> bool:
+    """Serialisers give up on deep JSON, so what comes from outside is checked before it is stored."""
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(nested_deeper(child, levels - 1) for child in children)
+
+
+def explain(error: ValidationError) -> str:
+    """One line that names each bad field. It never repeats a value, which could be a secret."""
+    return "; ".join(
+        ": ".join(filter(None, [".".join(map(str, found["loc"])), found["msg"].removeprefix("Value error, ")]))
+        for found in error.errors()[:5]
+    )

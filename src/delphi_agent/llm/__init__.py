@@ -1,0 +1,1 @@
+"""Messages, models, and the providers that stream replies."""

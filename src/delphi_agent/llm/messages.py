@@ -1,0 +1,112 @@
+"""Messages and their content blocks. They are stored as they are, and never changed once made."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from delphi_agent.data import Record
+
+StopReason = Literal["stop", "toolUse", "length", "error", "aborted"]
+
+
+class Text(Record):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class Image(Record):
+    type: Literal["image"] = "image"
+    media_type: str
+    data: str  # base64
+
+
+class Thinking(Record):
+    type: Literal["thinking"] = "thinking"
+    thinking: str
+    signature: str | None = None  # opaque; goes back unchanged to the model that made it
+    redacted: bool = False
+
+
+class ToolCall(Record):
+    type: Literal["toolCall"] = "toolCall"
+    id: str
+    name: str
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    malformed: str | None = None  # the raw arguments, if they were not a JSON object
+    signature: str | None = None
+
+
+class Usage(Record):
+    input_tokens: int = 0  # includes the two cache counts
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cache_read_tokens=self.cache_read_tokens + other.cache_read_tokens,
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
+        )
+
+    @property
+    def total(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+Input = Annotated[Text | Image, Field(discriminator="type")]
+Block = Annotated[Text | Thinking | ToolCall, Field(discriminator="type")]
+
+
+class UserMessage(Record):
+    role: Literal["user"] = "user"
+    content: list[Input]
+
+    @classmethod
+    def of(cls, text: str) -> "UserMessage":
+        return cls(content=[Text(text=text)])
+
+    @property
+    def text(self) -> str:
+        return "".join(block.text for block in self.content if block.type == "text")
+
+
+class AssistantMessage(Record):
+    role: Literal["assistant"] = "assistant"
+    content: list[Block]
+    provider: str = ""
+    api: str = ""
+    model: str = ""
+    usage: Usage = Field(default_factory=Usage)
+    stop_reason: StopReason = "stop"
+    error: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(block.text for block in self.content if block.type == "text")
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [block for block in self.content if block.type == "toolCall"]
+
+    @property
+    def failed(self) -> bool:
+        return self.stop_reason in ("error", "aborted")
+
+
+class ToolResult(Record):
+    role: Literal["tool"] = "tool"
+    tool_call_id: str
+    tool_name: str
+    content: list[Input]
+    is_error: bool = False
+    details: dict[str, Any] | None = None  # for clients, such as a diff; the model never sees it
+    pin: str | None = None  # the newest result with each pin outlives compaction word for word
+
+    @property
+    def text(self) -> str:
+        return "".join(block.text for block in self.content if block.type == "text")
+
+
+Message = Annotated[UserMessage | AssistantMessage | ToolResult, Field(discriminator="role")]

@@ -1,0 +1,1 @@
+"""Admission, the life of a run, session commands, recovery and drain."""

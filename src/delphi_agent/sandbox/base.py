@@ -1,0 +1,52 @@
+"""The sandbox seam."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+
+class SandboxError(Exception):
+    """A sandbox could not start, or broke. The message says how to mend it."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    cpu_quota: int  # microseconds per 100 ms
+    memory: int
+    pids: int
+    disk: int
+
+
+@dataclass(frozen=True)
+class SandboxSpec:
+    workspace: Path  # /workspace inside
+    limits: Limits
+    mounts: Mapping[str, Path] = field(default_factory=dict)  # read-only folders, by their path inside
+    image: str | None = None
+    network: str = "none"
+
+
+class Sandbox(Protocol):
+    """One run's place for commands. Several may run in it at once."""
+
+    async def run(
+        self, argv: Sequence[str], on_output: Callable[[bytes], None], env: Mapping[str, str] | None = None
+    ) -> int:
+        """Runs a command in /workspace with no input, and returns its exit status (128 + n for signal n).
+
+        stdout and stderr arrive merged. Cancelling kills the command's process group before it returns.
+        """
+
+    async def close(self) -> None:
+        """Kills all that still runs. Nothing writes to the workspace once this has returned."""
+
+
+class Backend(Protocol):
+    name: str
+    owner: tuple[int, int] | None  # the uid and gid that workspace files need, if not the server's own
+
+    async def start(self, spec: SandboxSpec) -> Sandbox: ...
+
+    async def sweep(self) -> None:
+        """Removes what dead nodes of this host left behind."""

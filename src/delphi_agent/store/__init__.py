@@ -1,0 +1,1 @@
+"""The durable truth: sessions, entries, runs, audit, usage and keys."""

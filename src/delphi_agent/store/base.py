@@ -1,0 +1,87 @@
+"""The store seam. An adapter holds queries and no decisions, and raises Unavailable when its database is away."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, UsageRow
+
+
+@dataclass(slots=True)
+class Write:
+    """One durable step. Without transactions, every other part is written before the session."""
+
+    session: Session | None = None
+    entries: Sequence[Entry] = ()  # under session.key; an id that is there already is replaced
+    new_runs: Sequence[Run] = ()  # an id that is there already is left alone
+    ended_runs: Sequence[Run] = ()  # replace the stored run, if there is one
+    audit: Sequence[AuditRow] = ()  # stored even if the session has changed; a known id is left alone
+    usage: Sequence[UsageRow] = ()  # added to the stored counts, even if the session has changed
+
+
+class Due(NamedTuple):
+    namespace: str
+    session_id: str
+    version: int
+
+
+class Store(Protocol):
+    name: str
+    id: str  # random, made with the database; tells two stores apart
+
+    async def open(self) -> None:
+        """Creates what is missing. Raises ConfigError for a format that this version cannot read."""
+
+    async def close(self) -> None: ...
+
+    async def ping(self) -> None: ...
+
+    async def commit(self, write: Write) -> bool:
+        """Returns once the write is on disk; false if the stored session is not the one that was read.
+
+        The stored key and version must equal the session's, and version 0 means that the namespace has no
+        session of that id yet. The session is encoded before the first await. On success its `version` has
+        risen by one, in the store and in the object; otherwise the object is as it was.
+        """
+
+    async def session(self, namespace: str, session_id: str) -> Session | None: ...
+
+    async def sessions(
+        self, namespace: str, user: str | None, project: str | None, before: tuple[int, str] | None, limit: int
+    ) -> list[Session]:
+        """Those not deleted, by (updated_at, id) descending, from below `before`. None matches all."""
+
+    async def due(self, now: int) -> list[Due]:
+        """The sessions whose `due` is at or before `now`. Every node polls this."""
+
+    async def purge(self, session: Session) -> None:
+        """Removes the entries and runs under the session's key, and last the session if it has that key."""
+
+    async def entries(self, session_key: str, up_to: int, limit: int) -> list[Entry]:
+        """By seq descending, from `up_to` down. Several rows may share a seq."""
+
+    async def run(self, run_id: str) -> Run | None: ...
+
+    async def runs(self, session_key: str, before: str | None, limit: int) -> list[Run]:
+        """By id descending, from below `before`."""
+
+    async def keep_receipt(self, receipt: Receipt) -> Receipt:
+        """Stores it unless its key has one that has not expired, and returns the one that stands."""
+
+    async def drop_receipt(self, key: str) -> None: ...
+
+    async def audit(self, namespace: str, start: int, end: int, before: str | None, limit: int) -> list[AuditRow]:
+        """Rows with start <= timestamp < end, by (timestamp, id) descending, from below the row `before`."""
+
+    async def usage(
+        self, namespace: str, first: str, last: str, by: Sequence[Literal["user_id", "model"]] = ()
+    ) -> list[UsageRow]:
+        """Sums for each date from `first` to `last` and each value of `by`, in that order."""
+
+    async def add_key(self, key: ApiKey) -> None: ...
+
+    async def key(self, key_hash: str) -> ApiKey | None: ...
+
+    async def keys(self, tenant: str | None) -> list[ApiKey]: ...
+
+    async def remove_key(self, key_id: str) -> bool: ...

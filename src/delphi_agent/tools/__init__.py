@@ -1,0 +1,1 @@
+"""What the model can call, and the policy that decides whether it may."""

@@ -1,0 +1,1 @@
+"""A session's files: immutable snapshots, and the working copy that a run uses."""
