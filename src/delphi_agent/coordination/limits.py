@@ -1,0 +1,24 @@
+"""The bounds that every coordinator keeps."""
+
+from collections.abc import Iterable
+
+from delphi_agent.coordination.base import Event
+
+LOG_BYTES = 8 << 20
+LOG_TRIMMED_BYTES = 7 << 20  # a full log is cut to this, so that not every append has to trim
+LOG_AGE_MS = 3_600_000
+PAGE_BYTES = 256 << 10
+RATE_WINDOW_MS = 60_000
+OFFERS_PER_TAKE = 16
+
+
+def page(events: Iterable[Event], limit: int) -> list[Event]:
+    """What one read returns. Two events always fit, so a reader that starts at its last one gets ahead."""
+    found: list[Event] = []
+    size = 0
+    for event in events:
+        size += len(event.envelope) + len(event.data)
+        if len(found) >= limit or (size > PAGE_BYTES and len(found) >= 2):
+            break
+        found.append(event)
+    return found
