@@ -5,6 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+WORKSPACE = "/workspace"
+NOBODY = 65534  # the uid and gid of commands
+NO_SANDBOX_HINT = (
+    "Commands are off because no sandbox works here. Install bubblewrap (apt install bubblewrap) or Docker, "
+    "then run `delphi doctor`."
+)
+
 
 class SandboxError(Exception):
     """A sandbox could not start, or broke. The message says how to mend it."""
@@ -16,6 +23,11 @@ class Limits:
     memory: int
     pids: int
     disk: int
+
+    @property
+    def tmp(self) -> int:
+        """The size of /tmp. It is kept in memory, so it must leave room for processes."""
+        return min(self.disk, self.memory // 2)
 
 
 @dataclass(frozen=True)
@@ -30,12 +42,17 @@ class SandboxSpec:
 class Sandbox(Protocol):
     """One run's place for commands. Several may run in it at once."""
 
+    @property
+    def alive(self) -> bool:
+        """False once it has been closed or has broken."""
+
     async def run(
         self, argv: Sequence[str], on_output: Callable[[bytes], None], env: Mapping[str, str] | None = None
     ) -> int:
         """Runs a command in /workspace with no input, and returns its exit status (128 + n for signal n).
 
-        stdout and stderr arrive merged. Cancelling kills the command's process group before it returns.
+        stdout and stderr arrive merged, followed by a line in brackets if a limit stopped something.
+        Cancelling kills the command's process group before it returns.
         """
 
     async def close(self) -> None:
