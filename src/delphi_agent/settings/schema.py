@@ -1,112 +1,281 @@
 """Every setting and its default. `Settings` holds the variables, and `Settings.pi` the settings file."""
 
+import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from delphi_agent.llm.models import Model, Section
+from delphi_agent.settings.values import (
+    AbsolutePath,
+    CommaList,
+    HttpUrl,
+    Lower,
+    Name,
+    Size,
+    Upper,
+    Word,
+    matching,
+)
 
 Access = Literal["allow", "ask", "deny"]
+Overridable = Literal["systemPrompt", "provider", "modelId", "tools", "outputSchema"]
+CpuQuota = Annotated[int, Field(ge=1000)]  # microseconds per 100 ms; the kernel takes no less
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+ToolPattern = Annotated[str, matching(r"[A-Za-z0-9_*?\[\]!-]+", "a tool's name, a glob or a category")]
+HeaderName = Annotated[str, matching(r"[A-Za-z0-9_-]+", "a header's name")]
+HeaderValue = Annotated[Word, matching(r"[!-~]([ -~]*[!-~])?", "printable ASCII with no space at either end")]
+Origin = Annotated[
+    Lower[str],
+    AfterValidator(lambda origin: origin.removesuffix("/")),
+    matching(r"\*|[a-z][a-z+-]*://[^/?#*\s]+", "* or origins such as https://app.example.com"),
+]
+MongoUri = Annotated[str, matching(r"mongodb(\+srv)?://\S+", "a mongodb:// or mongodb+srv:// URI")]
+RedisUrl = Annotated[str, matching(r"(rediss?|unix)://\S+", "a redis://, rediss:// or unix:// URL")]
+Bucket = Annotated[str, matching(r"file:///.+|[\w.-]+", "a bucket's name or a file:/// URL")]
+JwtAlgorithm = Literal[
+    "HS256", "HS384", "HS512", "RS256", "RS384", "RS512", "PS256", "PS384", "PS512",
+    "ES256", "ES384", "ES512", "EdDSA",
+]  # fmt: skip
 
 
-class Quota(Section):
-    max_concurrent_sessions: int = 50
-    daily_token_limit: int = 100_000_000
+def _enough_memory(size: int) -> int:
+    if size < 6 << 20:  # Docker's minimum; less is most likely a forgotten unit
+        raise ValueError("must be at least 6m")
+    return size
+
+
+Memory = Annotated[Size, AfterValidator(_enough_memory)]
+
+
+class Part(Section):
+    model_config = ConfigDict(coerce_numbers_to_str=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, given: Any) -> Any:
+        """`max_turns` from Python replaces `max-turns` from the file, and a key with no value is unset."""
+        if not isinstance(given, dict):
+            return {} if given is None else given
+        return {
+            key.replace("_", "-"): value
+            for key, value in given.items()
+            if value is not None or key.replace("-", "_") not in cls.model_fields
+        }
+
+
+class Quota(Part):
+    max_concurrent_sessions: NonNegativeInt = 50
+    daily_token_limit: NonNegativeInt = 100_000_000
     max_turns: PositiveInt = 200
-    max_subagents: int = 100
-    cpu_quota: PositiveInt = 100_000  # microseconds per 100 ms
-    memory_limit: int = 1 << 30  # bytes; written as 1g
+    max_subagents: NonNegativeInt = 100
+    cpu_quota: CpuQuota = 100_000
+    memory_limit: Memory = 1 << 30
     pids_limit: PositiveInt = 256
-    workspace_limit: int = 2 << 30
-    rpm: int = 600
-    deny_tools: list[str] = Field(default_factory=list)  # names, globs or categories
+    workspace_limit: Annotated[Size, Field(gt=0)] = 2 << 30
+    rpm: PositiveInt = 600
+    deny_tools: CommaList[ToolPattern] = Field(default_factory=list)
     share_sessions: bool = False
 
+    def over(self, base: "Quota") -> "Quota":
+        return base.model_copy(update=self.model_dump(exclude_unset=True))
 
-class McpServer(Section):
-    url: str | None = None
-    headers: dict[str, str] = Field(default_factory=dict)
+
+class Quotas(Part):
+    defaults: Quota = Field(default_factory=Quota)
+    overrides: dict[Name, Quota] = Field(default_factory=dict)
+
+
+class RateLimit(Part):
+    default_rpm: PositiveInt = 600
+
+
+class McpServer(Part):
+    url: HttpUrl | None = Field(default=None, repr=False)
+    headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict, repr=False)
     command: str | None = None
-    args: list[str] = Field(default_factory=list)
-    env: dict[str, str] = Field(default_factory=dict)
-    timeout_seconds: float = 60
+    args: list[Word] = Field(default_factory=list, repr=False)
+    env: dict[str, Word] = Field(default_factory=dict, repr=False)
+    timeout_seconds: Annotated[Seconds, Field(gt=0)] = 60
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> Self:
+        if bool(self.url) == bool(self.command):
+            raise ValueError("give either url or command")
+        if self.url and (self.args or self.env):
+            raise ValueError("args and env go with command, not with url")
+        if self.command and self.headers:
+            raise ValueError("headers go with url, not with command")
+        if {"x-tenant-id", "x-user-id"} & {name.lower() for name in self.headers}:
+            raise ValueError("X-Tenant-Id and X-User-Id are set for each call; leave them out of headers")
+        return self
 
 
-class AgentSandbox(Section):
+class AgentSandbox(Part):
     image: str | None = None
-    network: str = "none"
-    cpu_quota: PositiveInt | None = None
-    memory_limit: int | None = None
+    network: Annotated[str, matching(r"\w[\w.-]*", "none or a Docker network's name")] = "none"
+    cpu_quota: CpuQuota | None = None
+    memory_limit: Memory | None = None
     pids_limit: PositiveInt | None = None
 
 
-class AgentLimits(Section):
+class AgentLimits(Part):
     max_tokens: PositiveInt | None = None  # per run, subagents and summaries included
     max_turns: PositiveInt | None = None
 
 
-Overridable = Literal["systemPrompt", "provider", "modelId", "tools", "outputSchema"]
-
-
-class AgentSettings(Section):
+class AgentSettings(Part):
     description: str = ""
     system_prompt: str | None = None
     provider: str | None = None
     model_id: str | None = None
     fallback_model_id: str | None = None
-    tenants: list[str] | None = None  # default: all
-    overridable: list[Overridable] = Field(default_factory=list)
-    tools: dict[str, Access] | None = None  # by name or glob; unlisted tools are denied. Default: allow all
-    mcp_servers: dict[str, McpServer] = Field(default_factory=dict)
+    tenants: CommaList[Name] | None = None  # default: all
+    overridable: CommaList[Overridable] = Field(default_factory=list)
+    tools: dict[ToolPattern, Lower[Access]] | None = None  # unlisted tools are denied. Default: allow all
+    mcp_servers: dict[Name, McpServer] = Field(default_factory=dict)
     sandbox: AgentSandbox = Field(default_factory=AgentSandbox)
     limits: AgentLimits = Field(default_factory=AgentLimits)
 
 
-class Defaults(Section):
+class Defaults(Part):
     provider: str | None = None
     model_id: str | None = None
     agent: str | None = None  # for a new session that names none
 
 
-class FileSettings(Section):
-    models: list[Model] = Field(default_factory=list)
+class Resources(Part):
+    skills_dirs: CommaList[AbsolutePath] | None = None
+    prompts_dirs: CommaList[AbsolutePath] | None = None
+    resources_dirs: CommaList[AbsolutePath] | None = None
+
+
+class FileSettings(Part):
+    models: list[Model] = Field(default_factory=list)  # empty: the built-in list
     defaults: Defaults = Field(default_factory=Defaults)
-    api_keys: list[str] = Field(default_factory=list)
-    agents: dict[str, AgentSettings] = Field(default_factory=dict)
+    api_keys: CommaList[Annotated[str, matching(r"\w+", "a variable's name, not its value")]] = Field(
+        default_factory=list
+    )
+    resources: Resources = Field(default_factory=Resources)
+    rate_limit: RateLimit = Field(default_factory=RateLimit)
+    quota: Quotas = Field(default_factory=Quotas)
+    agents: dict[Name, AgentSettings] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        if self.defaults.agent and self.defaults.agent not in self.agents:
+            raise ValueError(f"defaults.agent names {self.defaults.agent}, which is not under agents")
+        return self
 
 
 class Settings(BaseModel):
-    host: str = "127.0.0.1"
-    port: int = 8080
-    data_dir: Path = Path(".delphi")
-    workspaces_root: Path = Path(".delphi/workspaces")
-    mongodb_uri: str | None = None
-    redis_url: str | None = None
-    redis_prefix: str = "delphi"
-    bucket: str | None = None  # an S3 bucket or a file:// URL
-    s3_endpoint: str | None = None
-    s3_access_key: str | None = None
-    s3_secret_key: str | None = None
+    model_config = ConfigDict(
+        extra="forbid", validate_default=True, hide_input_in_errors=True, defer_build=True
+    )
+
+    host: Annotated[
+        str, matching(r"[\w.-]+|[\w.%]*(:[\w.%]*){2,}", "a host's name or address, with no port")
+    ] = "127.0.0.1"
+    port: int = Field(default=8080, ge=0, le=65535)
+    data_dir: AbsolutePath = Path(".delphi")
+    workspaces_root: AbsolutePath = Path(".delphi/workspaces")  # follows data_dir unless it is set
+    mongodb_uri: MongoUri | None = Field(default=None, repr=False)
+    redis_url: RedisUrl | None = Field(default=None, repr=False)
+    redis_prefix: Annotated[str, matching(r"[\w.:{}-]+", "letters, digits and _ - . : { }")] = "delphi"
+    workspace_storage: Lower[Literal["snapshot"]] = "snapshot"
+    bucket: Bucket | None = None
+    s3_endpoint: HttpUrl | None = None
+    s3_access_key: str | None = Field(default=None, repr=False)
+    s3_secret_key: str | None = Field(default=None, repr=False)
     s3_path_style: bool = False
     s3_region: str | None = None
-    sandbox: Literal["bubblewrap", "docker", "none"] | None = None
+    sandbox: Lower[Literal["bubblewrap", "docker", "none"]] | None = None
     sandbox_image: str = "delphi-sandbox"
-    node_id: str | None = None
-    lease_ttl_ms: int = 10_000
-    run_max_ttl_ms: int = 1_800_000
-    lock_ttl_ms: int = 30_000
-    drain_timeout_seconds: float = 1800
-    abort_grace_seconds: float = 10
-    skills_dirs: list[Path] = [Path("skills")]
-    prompts_dirs: list[Path] = [Path("prompts")]
-    resources_dirs: list[Path] = [Path("resources")]
+    node_id: Annotated[str, matching(r"[!-~]{1,253}", "printable ASCII with no spaces")] | None = None
+    lease_ttl_ms: int = Field(default=10_000, ge=100)
+    run_max_ttl_ms: PositiveInt = 1_800_000
+    lock_ttl_ms: int = Field(default=30_000, ge=100)
+    drain_timeout_seconds: Seconds = 1800
+    abort_grace_seconds: Seconds = 10
+    skills_dirs: CommaList[AbsolutePath] = [Path("skills")]
+    prompts_dirs: CommaList[AbsolutePath] = [Path("prompts")]
+    resources_dirs: CommaList[AbsolutePath] = [Path("resources")]
     builtin_tools: bool = True
     strict_orchestrator: bool = False
-    auth: Literal["gateway", "keys", "jwt"] | None = None
-    cors_origins: list[str] = []
+    auth: Lower[Literal["gateway", "keys", "jwt"]] | None = None
+    jwt_jwks_url: HttpUrl | None = None
+    jwt_secret: str | None = Field(default=None, min_length=32, repr=False)
+    jwt_issuer: str | None = None
+    jwt_audience: CommaList[str] = []
+    jwt_algorithms: CommaList[JwtAlgorithm] = []  # empty: HS256 with a secret, RS256 and ES256 with a JWKS
+    jwt_tenant_claim: str = "tenant"
+    jwt_user_claim: str = "sub"
+    jwt_admin_claim: str = "admin"
+    jwt_admin_role: str = "admin"
+    cors_origins: CommaList[Origin] = []
+    log_level: Upper[Literal["DEBUG", "INFO", "WARNING", "ERROR"]] = "INFO"
+    log_json: bool = False
     pi: FileSettings = Field(default_factory=FileSettings)
-    environ: dict[str, Any] = Field(default_factory=dict, repr=False)  # the environment over .env
+    environ: dict[str, str] = Field(default_factory=lambda: dict(os.environ), repr=False, exclude=True)
 
     def quota(self, tenant: str) -> Quota:
-        return Quota()
+        quotas = self.pi.quota
+        return quotas.overrides.get(tenant, quotas.defaults)
+
+    @field_validator("pi")
+    @classmethod
+    def _complete_quotas(cls, pi: FileSettings) -> FileSettings:
+        defaults = pi.quota.defaults.over(Quota(rpm=pi.rate_limit.default_rpm))
+        overrides = {tenant: quota.over(defaults) for tenant, quota in pi.quota.overrides.items()}
+        return pi.model_copy(update={"quota": Quotas(defaults=defaults, overrides=overrides)})
+
+    @model_validator(mode="after")
+    def _complete_paths(self) -> Self:
+        if "workspaces_root" not in self.model_fields_set:
+            self.workspaces_root = self.data_dir / "workspaces"
+        for name, dirs in self.pi.resources:
+            if dirs is not None and name not in self.model_fields_set:
+                setattr(self, name, dirs)
+        return self
+
+    @model_validator(mode="after")
+    def _check_back_ends(self) -> Self:
+        if self.mongodb_uri and not self.redis_url:
+            raise ValueError(
+                "MONGODB_URI needs REDIS_URL or REDIS_HOST, so that nodes can see each other's runs"
+            )
+        if self.mongodb_uri and not self.bucket:
+            raise ValueError("MONGODB_URI needs PI_WORKSPACE_BUCKET, so that every node can reach the files")
+        if self.s3_endpoint and not self.bucket:
+            raise ValueError("PI_WORKSPACE_S3_ENDPOINT needs PI_WORKSPACE_BUCKET")
+        if bool(self.s3_access_key) != bool(self.s3_secret_key):
+            raise ValueError("set both PI_WORKSPACE_S3_AK and PI_WORKSPACE_S3_SK, or neither")
+        if self.data_dir.is_relative_to(self.workspaces_root):
+            raise ValueError(
+                "PI_WORKSPACES_ROOT is a cache that may be deleted, so it cannot hold PI_DATA_DIR"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_jwt(self) -> Self:
+        if self.auth != "jwt":
+            return self
+        if bool(self.jwt_jwks_url) == bool(self.jwt_secret):
+            raise ValueError("PI_AUTH=jwt needs either PI_JWT_JWKS_URL or PI_JWT_SECRET")
+        if not (self.jwt_issuer and self.jwt_audience):
+            raise ValueError("PI_AUTH=jwt needs PI_JWT_ISSUER and PI_JWT_AUDIENCE")
+        if any(name.startswith("HS") != bool(self.jwt_secret) for name in self.jwt_algorithms):
+            raise ValueError(
+                "PI_JWT_ALGORITHMS: HS256 to HS512 go with a secret, and the others with a JWKS URL"
+            )
+        return self
