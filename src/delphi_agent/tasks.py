@@ -1,10 +1,12 @@
 """Helpers for asyncio tasks."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
@@ -28,3 +30,47 @@ async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Background:
+    """Tasks that nobody awaits. Their failures are logged, and those of the loops show in health."""
+
+    def __init__(self) -> None:
+        self.faults: dict[str, str | None] = {}  # by loop: why its last round failed, if it did
+        self.jobs: set[asyncio.Task[Any]] = set()
+        self._loops: list[asyncio.Task[None]] = []
+
+    def repeat(self, name: str, round_: Callable[[], Awaitable[None]]) -> None:
+        self.faults[name] = None
+        self._loops.append(asyncio.create_task(self._repeat(name, round_), name=name))
+
+    async def _repeat(self, name: str, round_: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                await round_()
+                self.faults[name] = None
+            except Exception as error:
+                if not self.faults[name]:
+                    _report(name, error)
+                self.faults[name] = str(error) or repr(error)
+                await asyncio.sleep(0.1)
+
+    def spawn(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(job, name=job.__qualname__)
+        self.jobs.add(task)
+        task.add_done_callback(self._done)
+        return task
+
+    def _done(self, task: asyncio.Task[Any]) -> None:
+        self.jobs.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            _report(task.get_name(), error)
+
+    async def close(self) -> None:
+        await cancel_all(self.jobs)
+        await cancel_all(self._loops)
+
+
+def _report(name: str, error: BaseException) -> None:
+    expected = hasattr(error, "status")  # one of ours, such as Unavailable: its message says it all
+    log.error("%s failed: %s", name, error, exc_info=None if expected else error)

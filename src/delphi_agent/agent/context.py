@@ -33,10 +33,10 @@ class Compaction(Record):
 
 
 class Omission(Record):
-    """Leaves out what a provider will not take: the newest messages, or all thinking so far."""
+    """Leaves out what a provider will not take: one message, or all thinking so far."""
 
     role: Literal["omission"] = "omission"
-    messages: int = 0
+    back: int = 0  # which message, counting back from the newest as 1
     thinking: bool = False
 
 
@@ -55,7 +55,8 @@ class Context:
             del self.messages[: max(0, len(self.messages) - step.kept)]
             self.measured_from = len(self.messages)
         elif step.role == "omission":
-            del self.messages[max(0, len(self.messages) - step.messages) :]
+            if 0 < step.back <= len(self.messages):
+                del self.messages[-step.back]
             if step.thinking:
                 self.messages = [_without_thinking(message) for message in self.messages]
             self.measured_from = len(self.messages)
@@ -68,6 +69,10 @@ class Context:
     def last(self) -> Message | None:
         """The newest message, failed replies aside."""
         return next((m for m in reversed(self.messages) if m.role != "assistant" or not m.failed), None)
+
+    def awaits_reply(self) -> bool:
+        last = self.last()
+        return last.role != "assistant" if last else self.summary is not None
 
     def open_calls(self) -> tuple[AssistantMessage | None, list[ToolCall]]:
         """The reply that the conversation stands at, and those of its calls that have no result yet."""

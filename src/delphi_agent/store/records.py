@@ -94,7 +94,12 @@ class RunState(Record):
     output: Any = None
     failure_type: FailureType | None = None
     message: str | None = None
+    events_lost: bool = False  # its last event must be preceded by `resync`
     terminal_event_id: str | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.ended_at is not None
 
 
 class Run(Record):
@@ -130,6 +135,15 @@ class Session(Record):
     endings: list[RunState] = Field(default_factory=list)  # the outbox
     applied: list[str] = Field(default_factory=list)  # recent commands that a retry must not repeat
     deleted: bool = False
+
+    @property
+    def name(self) -> str:
+        """Unique among all tenants' sessions. Its lease goes by this."""
+        return f"{self.namespace}:{self.id}"
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.active or (self.queue and not self.held_until))
 
     @property
     def due(self) -> int | None:
