@@ -1,0 +1,363 @@
+"""The store in MongoDB, standalone or a replica set. It uses no transactions."""
+
+import asyncio
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import pymongo
+from pymongo import AsyncMongoClient, IndexModel, ReadPreference, UpdateOne, WriteConcern
+from pymongo.errors import ConfigurationError, DocumentTooLarge, DuplicateKeyError, PyMongoError
+from pymongo.read_concern import ReadConcern
+
+from delphi_agent.data import now_ms
+from delphi_agent.errors import ConfigError, Conflict, TooLarge, Unavailable
+from delphi_agent.store.base import Due, Write
+from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, UsageRow
+from delphi_agent.store.rows import (
+    COUNTS,
+    FORMAT,
+    PATIENCE,
+    SLICE,
+    R,
+    SessionRow,
+    check_format,
+    decode,
+    int64,
+    next_row,
+    slices,
+)
+
+Document = dict[str, Any]
+
+DEFAULT_DATABASE = "delphi"
+LONG = 120.0  # seconds for a report, or to build indexes
+MAX_BODY = 16_000_000  # bytes; leaves room for the other fields within MongoDB's 16 MiB
+DENIED = ("AuthenticationFailed", "Unauthorized")
+INDEXES = {
+    "sessions": [
+        IndexModel(["namespace", "id"], unique=True),
+        IndexModel(["due"], partialFilterExpression={"due": {"$exists": True}}),
+        IndexModel(["namespace", "updated_at", "id"]),
+        IndexModel(["namespace", "user_id", "updated_at", "id"]),
+        IndexModel(
+            ["namespace", "project_key", "updated_at", "id"],
+            partialFilterExpression={"project_key": {"$exists": True}},
+        ),
+    ],
+    "entries": [IndexModel(["session_key", "seq", "id"], unique=True)],
+    "runs": [IndexModel(["session_key", "_id"])],
+    "receipts": [IndexModel(["expires_at"], expireAfterSeconds=0)],
+    "audit_logs": [IndexModel(["namespace", "timestamp", "_id"])],
+    "usage_metrics": [IndexModel(["namespace", "date", "user_id", "model"], unique=True)],
+    "api_keys": [IndexModel(["hash"], unique=True)],
+}
+
+
+@contextmanager
+def reaching(seconds: float = PATIENCE) -> Iterator[None]:
+    """Bounds the calls and translates their errors, without the driver's text, which may quote the URI."""
+    try:
+        with pymongo.timeout(seconds):
+            yield
+    except DocumentTooLarge:
+        raise TooLarge("The request is too large for MongoDB.") from None
+    except PyMongoError as error:
+        details = getattr(error, "details", None)
+        cause = (isinstance(details, dict) and details.get("codeName")) or type(error).__name__
+        raise Unavailable(f"MongoDB is unavailable ({cause}).") from None
+
+
+def fitting(body: str) -> str:
+    if len(body) > MAX_BODY // 4 and len(body.encode()) > MAX_BODY:
+        raise TooLarge(f"MongoDB cannot store a record of more than {MAX_BODY // 10**6} MB.")
+    return body
+
+
+def upsert(where: Document, operator: str, fields: Document) -> UpdateOne:
+    return UpdateOne(where, {operator: fields}, upsert=True)
+
+
+def below(field: str, value: int, tie_field: str, tie: str) -> Document:
+    """Matches (field, tie_field) < (value, tie), as one range of an index."""
+    return {field: {"$lte": int64(value)}, "$nor": [{field: int64(value), tie_field: {"$gte": tie}}]}
+
+
+def date(ms: int) -> datetime:
+    return datetime.fromtimestamp(ms / 1000, UTC)
+
+
+class MongoStore:
+    name = "mongodb"
+    id: str
+
+    def __init__(self, uri: str) -> None:
+        try:
+            self._client: AsyncMongoClient[Document] = AsyncMongoClient(uri, connect=False)
+            # These win over the URI's options: a commit counts only when no failover can lose it.
+            self._db = self._client.get_default_database(
+                DEFAULT_DATABASE,
+                read_preference=ReadPreference.PRIMARY,
+                read_concern=ReadConcern("local"),
+                write_concern=WriteConcern("majority", j=True),
+            )
+        except (PyMongoError, ValueError, OSError):
+            raise ConfigError(
+                "MONGODB_URI is not valid. Its form is mongodb://user:password@host:port/database?options, "
+                "with the user and password percent-encoded, and any files that it names must exist."
+            ) from None
+
+    async def open(self) -> None:
+        try:
+            with reaching():
+                try:
+                    used = await self._db.sessions.find_one({}, {"_id": 1})
+                    meta = await self._db.meta.find_one({"_id": "store"})
+                except ConfigurationError:
+                    raise ConfigError("MONGODB_URI names a host or an option that cannot be used.") from None
+            if meta or used:
+                check_format((meta or {}).get("format", "unknown"), f"The MongoDB database {self._db.name}")
+            with reaching(LONG):
+                stamp = {"$setOnInsert": {"format": FORMAT, "store_id": secrets.token_hex(16)}}
+                meta = meta or await self._db.meta.find_one_and_update(
+                    {"_id": "store"}, stamp, upsert=True, return_document=True
+                )
+                for collection, indexes in INDEXES.items():
+                    await self._db[collection].create_indexes(indexes)
+        except Unavailable as error:
+            if any(cause in error.message for cause in DENIED):
+                raise ConfigError(
+                    "MongoDB refused access: check the user and password in MONGODB_URI."
+                ) from None
+            raise
+        assert meta  # an upsert returns its document
+        self.id = meta["store_id"]
+
+    async def close(self) -> None:
+        with pymongo.timeout(PATIENCE):
+            await self._client.close()
+
+    async def ping(self) -> None:
+        with reaching():
+            await self._db.command("ping")
+
+    async def commit(self, write: Write) -> bool:
+        """Two round trips at most: the other parts side by side, and then the session that refers to them."""
+        session = write.session
+        row = next_row(session) if session else None
+        if row:
+            fitting(row.body)
+        parts = await self._parts(write)
+        writes = (self._write(collection, updates) for collection, updates in parts.items() if updates)
+        for outcome in await asyncio.gather(*writes, return_exceptions=True):
+            if outcome:
+                raise outcome
+        if not (session and row):
+            return True
+        if await self._compare_and_set(row):
+            session.version = row.version
+            return True
+        # Under a key that no session has, nothing would ever remove what was just written.
+        if (write.entries or write.new_runs) and not await self._has_session(row.key):
+            await self._drop_children(row.key)
+        return False
+
+    @staticmethod
+    async def _parts(write: Write) -> dict[str, list[UpdateOne]]:
+        entries = []
+        if write.session:
+            key = write.session.key
+            entries = [
+                upsert(
+                    {"session_key": key, "seq": e.seq, "id": e.id},
+                    "$set",
+                    {"body": fitting(e.model_dump_json())},
+                )
+                async for some in slices(write.entries)
+                for e in some
+            ]
+        runs = [
+            upsert(
+                {"_id": r.id},
+                "$setOnInsert",
+                {"session_key": r.session_key, "body": fitting(r.model_dump_json())},
+            )
+            for r in write.new_runs
+        ]
+        runs += [
+            UpdateOne({"_id": r.id}, {"$set": {"body": fitting(r.model_dump_json())}})
+            for r in write.ended_runs
+        ]
+        audit = [
+            upsert(
+                {"_id": a.id},
+                "$setOnInsert",
+                {"namespace": a.namespace, "timestamp": a.timestamp, "body": fitting(a.model_dump_json())},
+            )
+            for a in write.audit
+        ]
+        usage = [
+            upsert(
+                {"namespace": u.namespace, "date": u.date, "user_id": u.user_id, "model": u.model},
+                "$inc",
+                {count: getattr(u, count) for count in COUNTS},
+            )
+            for u in write.usage
+        ]
+        return {"entries": entries, "runs": runs, "audit_logs": audit, "usage_metrics": usage}
+
+    async def _write(self, collection: str, updates: list[UpdateOne]) -> None:
+        async for some in slices(updates):
+            with reaching():
+                await self._db[collection].bulk_write(some)
+
+    async def _compare_and_set(self, row: SessionRow) -> bool:
+        document = {name: value for name, value in row._asdict().items() if value is not None}
+        document["_id"] = document.pop("key")
+        with reaching():
+            if row.version > 1:
+                read = {"_id": row.key, "version": row.version - 1}
+                return (await self._db.sessions.replace_one(read, document)).matched_count == 1
+            try:
+                await self._db.sessions.insert_one(document)
+            except DuplicateKeyError:
+                return False
+            return True
+
+    async def _has_session(self, key: str) -> bool:
+        with reaching():
+            return await self._db.sessions.find_one({"_id": key}, {"_id": 1}) is not None
+
+    async def _one(self, kind: type[R], collection: str, where: Document) -> R | None:
+        with reaching():
+            found = await self._db[collection].find_one(where, {"body": 1})
+        return kind.model_validate_json(found["body"]) if found else None
+
+    async def _page(
+        self, kind: type[R], collection: str, where: Document, order: list[str], limit: int
+    ) -> list[R]:
+        """The records that come first when sorted by `order`, descending."""
+        if limit <= 0:  # to MongoDB, 0 means no limit
+            return []
+        sort = [(field, pymongo.DESCENDING) for field in order]
+        with reaching():
+            found = (
+                await self._db[collection].find(where, {"body": 1}, sort=sort, limit=int64(limit)).to_list()
+            )
+        return await decode(kind, [document["body"] for document in found])
+
+    async def session(self, namespace: str, session_id: str) -> Session | None:
+        return await self._one(Session, "sessions", {"namespace": namespace, "id": session_id})
+
+    async def sessions(
+        self,
+        namespace: str,
+        user: str | None,
+        project: str | None,
+        before: tuple[int, str] | None,
+        limit: int,
+    ) -> list[Session]:
+        wanted = {"namespace": namespace, "user_id": user, "project_key": project, "deleted": False}
+        where: Document = {name: value for name, value in wanted.items() if value is not None}
+        if before:
+            where |= below("updated_at", before[0], "id", before[1])
+        return await self._page(Session, "sessions", where, ["updated_at", "id"], limit)
+
+    async def due(self, now: int) -> list[Due]:
+        with reaching():
+            found = self._db.sessions.find({"due": {"$lte": int64(now)}}, ["namespace", "id", "version"])
+            return [Due(each["namespace"], each["id"], each["version"]) for each in await found.to_list()]
+
+    async def purge(self, session: Session) -> None:
+        await self._drop_children(session.key)
+        with reaching():
+            await self._db.sessions.delete_one({"_id": session.key})
+
+    async def _drop_children(self, session_key: str) -> None:
+        for collection in (self._db.entries, self._db.runs):
+            while True:
+                with reaching():
+                    some = await collection.find({"session_key": session_key}, ["_id"], limit=SLICE).to_list()
+                    if some:
+                        await collection.delete_many({"_id": {"$in": [each["_id"] for each in some]}})
+                if len(some) < SLICE:
+                    break
+
+    async def entries(self, session_key: str, up_to: int, limit: int) -> list[Entry]:
+        where = {"session_key": session_key, "seq": {"$lte": int64(up_to)}}
+        return await self._page(Entry, "entries", where, ["seq", "id"], limit)
+
+    async def run(self, run_id: str) -> Run | None:
+        return await self._one(Run, "runs", {"_id": run_id})
+
+    async def runs(self, session_key: str, before: str | None, limit: int) -> list[Run]:
+        where: Document = {"session_key": session_key}
+        if before is not None:
+            where["_id"] = {"$lt": before}
+        return await self._page(Run, "runs", where, ["_id"], limit)
+
+    async def keep_receipt(self, receipt: Receipt) -> Receipt:
+        document = {"expires_at": date(receipt.expires_at), "body": receipt.model_dump_json()}
+        # MongoDB deletes expired receipts only once a minute, so one may still be there.
+        stands = {"$gt": ["$expires_at", date(now_ms())]}
+        choice = {name: {"$cond": [stands, f"${name}", {"$literal": new}]} for name, new in document.items()}
+        with reaching():
+            kept = await self._db.receipts.find_one_and_update(
+                {"_id": receipt.key}, [{"$set": choice}], upsert=True, return_document=True
+            )
+        assert kept  # an upsert returns its document
+        return Receipt.model_validate_json(kept["body"])
+
+    async def drop_receipt(self, key: str) -> None:
+        with reaching():
+            await self._db.receipts.delete_one({"_id": key})
+
+    async def audit(
+        self, namespace: str, start: int, end: int, before: str | None, limit: int
+    ) -> list[AuditRow]:
+        where: Document = {"namespace": namespace, "timestamp": {"$gte": int64(start), "$lt": int64(end)}}
+        if before is not None:
+            last = await self._one(AuditRow, "audit_logs", {"_id": before, "namespace": namespace})
+            if not last:
+                return []
+            where = {"$and": [where, below("timestamp", last.timestamp, "_id", before)]}
+        return await self._page(AuditRow, "audit_logs", where, ["timestamp", "_id"], limit)
+
+    async def usage(
+        self, namespace: str, first: str, last: str, by: Sequence[Literal["user_id", "model"]] = ()
+    ) -> list[UsageRow]:
+        groups = {name: f"${name}" for name in ("date", *by)}
+        pipeline: list[Document] = [
+            {"$match": {"namespace": namespace, "date": {"$gte": first, "$lte": last}}},
+            {"$group": {"_id": groups, **{count: {"$sum": f"${count}"} for count in COUNTS}}},
+            {"$sort": {"_id": 1}},
+        ]
+        await self.ping()  # an outage shows quickly, though a report may take long
+        with reaching(LONG):
+            sums = await (await self._db.usage_metrics.aggregate(pipeline, allowDiskUse=True)).to_list()
+        return [
+            UsageRow(namespace=namespace, **each.pop("_id"), **each)
+            async for some in slices(sums)
+            for each in some
+        ]
+
+    async def add_key(self, key: ApiKey) -> None:
+        document = {"_id": key.id, "hash": key.hash, "tenant": key.tenant, "body": key.model_dump_json()}
+        with reaching():
+            try:
+                await self._db.api_keys.insert_one(document)
+            except DuplicateKeyError:
+                raise Conflict("That API key exists already.") from None
+
+    async def key(self, key_hash: str) -> ApiKey | None:
+        return await self._one(ApiKey, "api_keys", {"hash": key_hash})
+
+    async def keys(self, tenant: str | None) -> list[ApiKey]:
+        where = {} if tenant is None else {"tenant": tenant}
+        return (await self._page(ApiKey, "api_keys", where, ["_id"], 2**31 - 1))[::-1]
+
+    async def remove_key(self, key_id: str) -> bool:
+        with reaching():
+            return (await self._db.api_keys.delete_one({"_id": key_id})).deleted_count == 1

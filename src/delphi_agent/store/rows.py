@@ -1,0 +1,86 @@
+"""The form that the adapters share: a record is JSON text, beside copies of the fields that are queried.
+
+As text, a record may hold what a database's own types refuse, such as NUL in a key or a huge integer.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from delphi_agent.data import Record
+from delphi_agent.errors import ConfigError
+from delphi_agent.store.records import Session
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Record)
+
+FORMAT = 1
+PATIENCE = 5.0  # seconds that a call waits for its database
+SLICE = 200  # rows handled at a stretch
+COUNTS = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "requests",
+    "tool_calls",
+    "cost",
+)
+
+
+class SessionRow(NamedTuple):
+    namespace: str
+    id: str
+    key: str
+    version: int
+    user_id: str
+    project_key: str | None
+    updated_at: int
+    deleted: bool
+    due: int | None
+    body: str
+
+
+def next_row(session: Session) -> SessionRow:
+    """The session as a commit leaves it, one version on."""
+    session.version += 1
+    try:
+        return SessionRow(
+            session.namespace,
+            session.id,
+            session.key,
+            session.version,
+            session.user_id,
+            session.project_key,
+            session.updated_at,
+            session.deleted,
+            session.due,
+            session.model_dump_json(),
+        )
+    finally:
+        session.version -= 1
+
+
+def check_format(found: object, where: str) -> None:
+    if found != FORMAT:
+        raise ConfigError(
+            f"{where} has store format {found}, and this version reads format {FORMAT}. "
+            "Run the version that wrote it, or choose an empty database."
+        )
+
+
+def int64(bound: int) -> int:
+    """A query's bound may come from a caller, and be larger than a database's integers."""
+    return max(-(2**63), min(bound, 2**63 - 1))
+
+
+async def slices(items: Sequence[T]) -> AsyncIterator[Sequence[T]]:
+    """The items in slices, between which other tasks run."""
+    for start in range(0, len(items), SLICE):
+        if start:
+            await asyncio.sleep(0)
+        yield items[start : start + SLICE]
+
+
+async def decode(kind: type[R], bodies: Sequence[str]) -> list[R]:
+    return [kind.model_validate_json(body) async for some in slices(bodies) for body in some]

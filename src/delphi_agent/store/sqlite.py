@@ -1,0 +1,210 @@
+"""The store in one SQLite file, which several processes of a host may share."""
+
+import asyncio
+import sqlite3
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import orjson
+
+from delphi_agent.data import now_ms
+from delphi_agent.errors import ConfigError, Conflict, Unavailable
+from delphi_agent.store import sqlite_queries as sql
+from delphi_agent.store.base import Due, Write
+from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, UsageRow
+from delphi_agent.store.rows import COUNTS, SLICE, SessionRow, check_format, decode, int64, next_row, slices
+from delphi_agent.store.sqlite_file import Connection, Writer, patiently
+
+LARGE = 256 * 1024  # characters of JSON that are worth a trip to the thread
+
+Statement = tuple[str, Sequence[Any]]
+
+
+class SqliteStore:
+    name = "sqlite"
+    id: str
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._is_open = False
+
+    async def open(self) -> None:
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Only a new file is touched: closing a descriptor drops the process's locks on that file.
+            with suppress(FileExistsError):
+                self.path.touch(mode=0o600, exist_ok=False)
+            self.id = await patiently(asyncio.to_thread, self._prepare)
+        except (OSError, Unavailable) as error:
+            raise ConfigError(f"Cannot open the store {self.path}: {error.__cause__ or error}") from error
+        # Each kind of call has a connection, so that a slow kind never holds up a quick one.
+        writes, self._points, self._pages, self._reports = (Connection(self.path) for _ in range(4))
+        await writes.read("PRAGMA synchronous = FULL")
+        await writes.read("PRAGMA cache_spill = OFF")  # only COMMIT writes to the disk
+        await writes.read(f"PRAGMA journal_size_limit = {16 << 20}")
+        self._writer = Writer(writes)
+        self._is_open = True
+
+    def _prepare(self) -> str:
+        """Makes the tables of a new file, and returns the store's id."""
+        with closing(sqlite3.connect(self.path, timeout=0, isolation_level=None)) as db:
+            if db.execute(sql.FORMAT_AND_TABLES).fetchone() == (0, 0):
+                db.execute("PRAGMA journal_mode = WAL")
+                db.execute("BEGIN IMMEDIATE")
+                if db.execute(sql.FORMAT_AND_TABLES).fetchone() == (0, 0):  # no other process came first
+                    for statement in sql.SCHEMA.split(";"):
+                        db.execute(statement)
+                db.commit()
+            check_format(db.execute(sql.FORMAT_AND_TABLES).fetchone()[0], str(self.path))
+            db.execute("PRAGMA journal_mode = WAL")  # a restored backup may have another mode
+            return str(db.execute(sql.STORE_ID).fetchone()[0])
+
+    async def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            for part in (self._writer, self._points, self._pages, self._reports):
+                await part.close()
+
+    async def ping(self) -> None:
+        await self._points.read(sql.STORE_ID)
+
+    async def commit(self, write: Write) -> bool:
+        row = next_row(write.session) if write.session else None
+        if_won: list[Statement] = []
+        if row and write.entries:
+            async for entries in slices(write.entries):
+                if_won += [(sql.PUT_ENTRY, (row.key, e.seq, e.id, e.model_dump_json())) for e in entries]
+        if_won += [(sql.ADD_RUN, (run.id, run.session_key, run.model_dump_json())) for run in write.new_runs]
+        if_won += [(sql.REPLACE_RUN, (run.id, run.model_dump_json())) for run in write.ended_runs]
+        always: list[Statement] = [
+            (sql.ADD_AUDIT, (a.id, a.namespace, a.timestamp, a.model_dump_json())) for a in write.audit
+        ]
+        for u in write.usage:
+            counts = (getattr(u, count) for count in COUNTS)
+            always.append((sql.ADD_USAGE, (u.namespace, u.date, u.user_id, u.model, *counts)))
+
+        async def job(connection: Connection) -> bool:
+            won = not row or await compare_and_set(connection, row)
+            for done, statement in enumerate(if_won + always if won else always, 1):
+                await change(connection, *statement)
+                if done % SLICE == 0:
+                    await asyncio.sleep(0)
+            return won
+
+        won = await self._writer.run(job)
+        if won and row and write.session:
+            write.session.version = row.version
+        return won
+
+    async def _change(self, statement: str, *values: Any) -> int:
+        """A write of its own. It runs in the thread, since what it deletes may be large."""
+        return await self._writer.run(
+            lambda connection: connection.in_thread(connection.change, statement, values)
+        )
+
+    async def session(self, namespace: str, session_id: str) -> Session | None:
+        body = await self._points.read(sql.SESSION, (namespace, session_id))
+        return Session.model_validate_json(body) if body else None
+
+    async def sessions(
+        self,
+        namespace: str,
+        user: str | None,
+        project: str | None,
+        before: tuple[int, str] | None,
+        limit: int,
+    ) -> list[Session]:
+        updated_at, below = before or (2**63, "")
+        values = {"namespace": namespace, "user": user, "project": project, "limit": int64(limit)}
+        values |= {"updated_at": int64(updated_at), "id": below}
+        query = sql.sessions(user is not None, project is not None)
+        return await decode(Session, await self._pages.scan(query, values))
+
+    async def due(self, now: int) -> list[Due]:
+        return [Due(*orjson.loads(line)) for line in await self._pages.scan(sql.DUE, (int64(now),))]
+
+    async def purge(self, session: Session) -> None:
+        for drop_some in (sql.DROP_SOME_ENTRIES, sql.DROP_SOME_RUNS):
+            while await self._change(drop_some, session.key) == SLICE:
+                pass
+        await self._change(sql.DROP_SESSION, session.namespace, session.id, session.key)
+
+    async def entries(self, session_key: str, up_to: int, limit: int) -> list[Entry]:
+        return await decode(
+            Entry, await self._pages.scan(sql.ENTRIES, (session_key, int64(up_to), int64(limit)))
+        )
+
+    async def run(self, run_id: str) -> Run | None:
+        body = await self._points.read(sql.RUN, (run_id,))
+        return Run.model_validate_json(body) if body else None
+
+    async def runs(self, session_key: str, before: str | None, limit: int) -> list[Run]:
+        if before is None:
+            return await decode(Run, await self._pages.scan(sql.NEWEST_RUNS, (session_key, int64(limit))))
+        return await decode(Run, await self._pages.scan(sql.RUNS_BEFORE, (session_key, before, int64(limit))))
+
+    async def keep_receipt(self, receipt: Receipt) -> Receipt:
+        values = {"key": receipt.key, "expires_at": receipt.expires_at, "body": receipt.model_dump_json()}
+
+        async def job(connection: Connection) -> Any:
+            now = now_ms()
+            connection.change(sql.DROP_SOME_EXPIRED_RECEIPTS, (now,))
+            connection.change(sql.KEEP_RECEIPT, values | {"now": now})
+            return connection.value(sql.RECEIPT, (receipt.key,))
+
+        return Receipt.model_validate_json(await self._writer.run(job))
+
+    async def drop_receipt(self, key: str) -> None:
+        await self._change(sql.DROP_RECEIPT, key)
+
+    async def audit(
+        self, namespace: str, start: int, end: int, before: str | None, limit: int
+    ) -> list[AuditRow]:
+        below = (int64(end), "")
+        if before is not None:
+            timestamp = await self._points.read(sql.AUDIT_TIME, (before, namespace))
+            if timestamp is None:
+                return []
+            below = min(below, (timestamp, before))
+        values = (namespace, int64(start), *below, int64(limit))
+        return await decode(AuditRow, await self._pages.scan(sql.AUDIT, values))
+
+    async def usage(
+        self, namespace: str, first: str, last: str, by: Sequence[Literal["user_id", "model"]] = ()
+    ) -> list[UsageRow]:
+        # Admission reads one day's total, which must not wait behind a year's report.
+        connection = self._pages if first == last and not by else self._reports
+        return await decode(UsageRow, await connection.scan(sql.usage(list(by)), (namespace, first, last)))
+
+    async def add_key(self, key: ApiKey) -> None:
+        if not await self._change(sql.ADD_KEY, key.id, key.hash, key.tenant, key.model_dump_json()):
+            raise Conflict("That API key exists already.")
+
+    async def key(self, key_hash: str) -> ApiKey | None:
+        body = await self._points.read(sql.KEY, (key_hash,))
+        return ApiKey.model_validate_json(body) if body else None
+
+    async def keys(self, tenant: str | None) -> list[ApiKey]:
+        return await decode(ApiKey, await self._pages.scan(sql.KEYS, {"tenant": tenant}))
+
+    async def remove_key(self, key_id: str) -> bool:
+        return bool(await self._change(sql.DROP_KEY, key_id))
+
+
+async def change(connection: Connection, statement: str, values: Sequence[Any]) -> int:
+    """Runs a statement of a commit. A record's JSON is always the last value."""
+    body = values[-1]
+    if isinstance(body, str) and len(body) > LARGE:
+        return await connection.in_thread(connection.change, statement, values)
+    return connection.change(statement, values)
+
+
+async def compare_and_set(connection: Connection, row: SessionRow) -> bool:
+    if row.version == 1:
+        return bool(await change(connection, sql.ADD_SESSION, row))
+    return bool(
+        await change(connection, sql.REPLACE_SESSION_BODY, row)
+        or await change(connection, sql.REPLACE_SESSION, row)
+    )

@@ -1,0 +1,292 @@
+"""What every store does."""
+
+import asyncio
+import random
+
+import pytest
+
+from delphi_agent.errors import Conflict
+from delphi_agent.llm.messages import AssistantMessage, ToolCall, UserMessage
+from delphi_agent.store.base import Due, Write
+from delphi_agent.store.records import ApiKey, Options, UsageRow
+from tests.store.samples import a_receipt, a_run, a_session, a_state, an_audit_row, an_entry
+
+DAY = "2026-01-01"
+HUGE = 10**30
+
+
+def ids(records):
+    return [record.id for record in records]
+
+
+async def test_another_node_sees_a_commit_and_the_same_store_id(store, connect):
+    session, entry = a_session(), an_entry(1)
+    run = a_run(session)
+    assert await store.commit(Write(session, entries=[entry], new_runs=[run]))
+    assert session.version == 1
+    await store.close()
+
+    other = await connect()
+    await other.ping()
+    assert (other.id, len(other.id)) == (store.id, 32)
+    assert await other.session("acme", "s") == session
+    assert await other.entries(session.key, 1, 10) == [entry]
+    assert await other.run(run.id) == run
+    assert await other.session("other", "s") is None
+    assert await other.run("missing") is None
+
+
+async def test_nodes_that_open_a_new_database_together_agree_on_its_id(connect):
+    stores = await asyncio.gather(*(connect() for _ in range(4)))
+    assert len({store.id for store in stores}) == 1
+
+
+async def test_a_stale_commit_loses_but_its_audit_and_usage_count(store):
+    session = a_session()
+    await store.commit(Write(session))
+    stale = await store.session("acme", "s")
+    session.head = "winner"
+    assert await store.commit(Write(session))
+
+    stale.head = "loser"
+    usage = UsageRow(namespace="acme", date=DAY, requests=1)
+    assert not await store.commit(Write(stale, audit=[an_audit_row("a")], usage=[usage]))
+    assert (stale.version, session.version) == (1, 2)
+    assert await store.session("acme", "s") == session
+    assert ids(await store.audit("acme", 0, 10, None, 10)) == ["a"]
+    assert await store.usage("acme", DAY, DAY) == [usage]
+
+
+async def test_the_session_is_encoded_before_the_first_await(store):
+    session = a_session(head="before")
+    commit = asyncio.create_task(store.commit(Write(session, entries=[an_entry(n) for n in range(201)])))
+    await asyncio.sleep(0)
+    session.head = "after"
+    assert await commit
+    assert (await store.session("acme", "s")).head == "before"
+
+
+async def test_one_creator_wins_and_the_losers_leave_nothing(store):
+    rivals = [a_session() for _ in range(6)]
+    writes = [Write(rival, entries=[an_entry(1)], new_runs=[a_run(rival, rival.key)]) for rival in rivals]
+    won = await asyncio.gather(*map(store.commit, writes))
+    assert sum(won) == 1
+    assert [rival.version for rival in rivals] == won
+    assert [len(await store.entries(rival.key, 1, 10)) for rival in rivals] == won
+    assert [await store.run(rival.key) is not None for rival in rivals] == won
+
+
+async def test_racing_nodes_lose_no_update(store, connect):
+    await store.commit(Write(a_session()))
+
+    async def count(node):
+        for _ in range(5):
+            while True:
+                session = await node.session("acme", "s")
+                session.token += 1
+                if await node.commit(Write(session)):
+                    break
+
+    await asyncio.gather(*map(count, [store, await connect()] * 2))
+    session = await store.session("acme", "s")
+    assert (session.token, session.version) == (20, 21)
+
+
+async def test_a_reused_id_is_safe_from_the_old_session(store):
+    old, new = a_session(), a_session()
+    await store.commit(Write(old, entries=[an_entry(1, "old")], new_runs=[a_run(old)]))
+    await store.purge(old)
+    assert await store.session("acme", "s") is None
+    assert await store.run("run-1") is None
+
+    assert await store.commit(Write(new, entries=[an_entry(1, "new")]))
+    assert old.version == new.version
+    assert not await store.commit(Write(old, entries=[an_entry(2)]))
+    assert await store.entries(old.key, 9, 9) == []
+    await store.purge(old)
+    assert await store.session("acme", "s") == new
+    assert await store.entries(new.key, 9, 9) == [an_entry(1, "new")]
+
+
+async def test_a_session_of_several_slices_is_written_read_and_purged_whole(store):
+    session = a_session()
+    entries = [an_entry(seq) for seq in range(1, 402)] + [an_entry(402, "é" * 300_000)]
+    runs = [a_run(session, f"run-{n}") for n in range(201)]
+    assert await store.commit(Write(session, entries=entries, new_runs=runs))
+    assert await store.entries(session.key, HUGE, HUGE) == entries[::-1]
+    await store.purge(session)
+    assert await store.entries(session.key, 999, 999) == []
+    assert await store.runs(session.key, None, 999) == []
+
+
+async def test_entries_page_by_number_and_may_share_one(store):
+    session = a_session()
+    await store.commit(Write(session, entries=[an_entry(seq) for seq in range(1, 13)]))
+    await store.commit(Write(session, entries=[an_entry(10, suffix="b"), an_entry(9, "replaced")]))
+    page = await store.entries(session.key, 11, 4)
+    assert ids(page) == ["11-a", "10-b", "10-a", "9-a"]
+    assert page[-1].message.text == "replaced"
+    assert await store.entries(session.key, 11, 0) == []
+
+
+async def test_runs_are_added_once_replaced_only_if_there_and_paged(store):
+    session = a_session()
+    await store.commit(Write(session, new_runs=[a_run(session, f"run-{n}") for n in range(5)]))
+    assert await store.commit(
+        Write(ended_runs=[a_run(session, id, "COMPLETED") for id in ("run-1", "run-9")])
+    )
+    await store.commit(Write(session, new_runs=[a_run(session, "run-1")]))
+    assert (await store.run("run-1")).state.status == "COMPLETED"
+    assert await store.run("run-9") is None
+    assert ids(await store.runs(session.key, None, 2)) == ["run-4", "run-3"]
+    assert ids(await store.runs(session.key, "run-3", 9)) == ["run-2", "run-1", "run-0"]
+
+
+async def test_listing_pages_through_ties_under_each_filter(store):
+    pick = random.Random(1).choice
+    sessions = [
+        a_session(
+            f"s{n}",
+            namespace=pick(["acme", "acme", "other"]),
+            user_id=pick(["user-1", "user-2"]),
+            project_key=pick([None, "p", ""]),
+        )
+        for n in range(40)
+    ]
+    await asyncio.gather(*(store.commit(Write(session)) for session in sessions))
+    for session in sessions:
+        session.updated_at, session.deleted = pick([1, 2, 3]), pick([False] * 5 + [True])
+    await asyncio.gather(*(store.commit(Write(session)) for session in sessions))
+    sessions.sort(key=lambda session: (session.updated_at, session.id), reverse=True)
+
+    for user, project in [(None, None), ("user-1", None), (None, "p"), (None, ""), ("user-2", "p")]:
+        listed, before = [], None
+        while page := await store.sessions("acme", user, project, before, 3):
+            assert len(page) <= 3
+            listed += page
+            before = (page[-1].updated_at, page[-1].id)
+        expected = [
+            s
+            for s in sessions
+            if s.namespace == "acme"
+            and not s.deleted
+            and user in (None, s.user_id)
+            and project in (None, s.project_key)
+        ]
+        assert listed == expected != []
+
+
+async def test_due_follows_the_session(store):
+    session = a_session()
+    await store.commit(Write(session))
+    assert await store.due(HUGE) == []
+    session.active = a_state()
+    await store.commit(Write(session))
+    await store.commit(Write(session))
+    assert await store.due(0) == [Due("acme", "s", 3)]
+    session.active = a_state(status="WAITING", waits_until=100)
+    await store.commit(Write(session))
+    assert (await store.due(99), await store.due(100)) == ([], [Due("acme", "s", 4)])
+    session.active = None
+    await store.commit(Write(session))
+    assert await store.due(HUGE) == []
+
+
+@pytest.mark.parametrize("text", ["a\0b", "$where", "'; DROP TABLE sessions; --", 'a.b\n\r\u2028"\\ 🙂'])
+async def test_any_text_is_only_text(store, text):
+    awkward = {text: text, "$set": {"$gt": ""}, "": [HUGE, -HUGE, 0.1, None]}
+    session = a_session(text, namespace=text, user_id=text, project_key=text, options=Options(name=text))
+    session.active, session.steers = a_state(output=awkward), [UserMessage.of(text)]
+    entry = an_entry(1)
+    entry.message = AssistantMessage(content=[ToolCall(id=text, name=text, arguments=awkward)])
+    audit = an_audit_row(text, namespace=text, details=awkward)
+    usage = UsageRow(namespace=text, date=DAY, user_id=text, model=text, input_tokens=2**40)
+    assert await store.commit(Write(session, entries=[entry], audit=[audit], usage=[usage]))
+
+    assert await store.session(text, text) == session
+    assert await store.session(text, text[:1]) is None
+    assert await store.sessions(text, text, text, (HUGE, text), 9) == [session]
+    assert await store.due(0) == [Due(text, text, 1)]
+    assert await store.entries(session.key, 1, 9) == [entry]
+    assert await store.audit(text, -HUGE, HUGE, None, 9) == [audit]
+    assert await store.usage(text, DAY, DAY, ["user_id", "model"]) == [usage]
+    receipt = a_receipt(text, key=text)
+    assert await store.keep_receipt(receipt) == receipt
+
+
+async def test_a_bad_write_fails_alone_and_leaves_its_session_as_it_was(store):
+    sessions = [a_session(f"s{n}") for n in range(4)]
+    writes = [
+        Write(session, usage=[UsageRow(namespace="acme", date=DAY, requests=1)]) for session in sessions
+    ]
+    writes[1].usage[0].requests = HUGE
+    sessions[2].head = "\ud800"
+    first, overflow, surrogate, last = await asyncio.gather(
+        *map(store.commit, writes), return_exceptions=True
+    )
+    assert (first, last) == (True, True)
+    assert isinstance(overflow, OverflowError)
+    assert isinstance(surrogate, ValueError)
+    assert [session.version for session in sessions] == [1, 0, 0, 1]
+    assert ids(await store.sessions("acme", None, None, None, 9)) == ["s3", "s0"]
+    assert (await store.usage("acme", DAY, DAY))[0].requests == 2
+
+
+async def test_a_cancelled_write_leaves_the_others_alone(store):
+    for turns in range(1, 5):
+        commits = [asyncio.create_task(store.commit(Write(a_session(f"{turns}-{n}")))) for n in range(3)]
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        commits[1].cancel()
+        assert await asyncio.gather(commits[0], commits[2]) == [True, True]
+        assert (await store.session("acme", f"{turns}-2")).version == 1
+
+
+async def test_the_first_receipt_stands_until_it_expires_or_is_dropped(store):
+    kept = await asyncio.gather(*(store.keep_receipt(a_receipt(f"r{n}")) for n in range(8)))
+    assert kept == [kept[0]] * 8
+    await store.drop_receipt("k")
+    assert (await store.keep_receipt(a_receipt("expired", lasts=-1))).request_id == "expired"
+    assert (await store.keep_receipt(a_receipt("fresh"))).request_id == "fresh"
+    assert (await store.keep_receipt(a_receipt("late"))).request_id == "fresh"
+
+
+async def test_audit_is_ordered_by_time_then_id_within_its_range(store):
+    times = {"e": 1, "a": 2, "b": 2, "f": 2, "c": 3, "d": 4}
+    rows = [an_audit_row(id, timestamp) for id, timestamp in times.items()]
+    await store.commit(Write(audit=[*rows, an_audit_row("x", 3, namespace="other")]))
+    await store.commit(Write(audit=[an_audit_row("a", 3)]))
+    assert ids(await store.audit("acme", 2, 4, None, 9)) == ["c", "f", "b", "a"]
+    assert ids(await store.audit("acme", 0, 9, "f", 2)) == ["b", "a"]
+    assert ids(await store.audit("acme", 0, 2, "d", 9)) == ["e"]
+    assert await store.audit("acme", 0, 9, "x", 9) == []
+
+
+async def test_usage_adds_up_and_groups_in_the_order_asked(store):
+    def row(date=DAY, user_id="", model="", times=1, namespace="acme"):
+        counts = {"input_tokens": 1, "output_tokens": 2, "cache_read_tokens": 3, "cache_write_tokens": 4}
+        counts |= {"requests": 5, "tool_calls": 6, "cost": 0.25}
+        counts = {name: count * times for name, count in counts.items()}
+        return UsageRow(namespace=namespace, date=date, user_id=user_id, model=model, **counts)
+
+    rows = [row(DAY, "u1", "m2"), row(DAY, "u2", "m1"), row("2026-01-02", "u1", "m1")]
+    rows += [row("2026-01-03"), row(namespace="other")]
+    await asyncio.gather(*(store.commit(Write(usage=rows)) for _ in range(4)))
+    assert await store.usage("acme", DAY, "2026-01-02") == [row(times=8), row("2026-01-02", times=4)]
+    assert await store.usage("acme", DAY, DAY, ["model"]) == [row(DAY, "", "m1", 4), row(DAY, "", "m2", 4)]
+    both = [row(DAY, "u1", "m2", 4), row(DAY, "u2", "m1", 4)]
+    assert await store.usage("acme", DAY, DAY, ["user_id", "model"]) == both
+    assert await store.usage("acme", DAY, DAY, ["model", "user_id"]) == both[::-1]
+    assert await store.usage("nobody", DAY, DAY) == []
+
+
+async def test_keys_are_found_by_hash_listed_and_removed(store):
+    keys = [ApiKey(id=f"k{n}", hash=f"h{n}", tenant=tenant, created_at=n) for n, tenant in enumerate("aba")]
+    for key in reversed(keys):
+        await store.add_key(key)
+    with pytest.raises(Conflict):
+        await store.add_key(keys[0].model_copy(update={"id": "other"}))
+    assert await store.key("h1") == keys[1]
+    assert (await store.keys(None), await store.keys("a")) == (keys, keys[::2])
+    assert [await store.remove_key("k1"), await store.remove_key("k1")] == [True, False]
+    assert await store.key("h1") is None
