@@ -1,0 +1,182 @@
+"""The `read`, `write` and `ls` tools."""
+
+import asyncio
+import heapq
+import os
+import re
+import unicodedata
+from contextlib import suppress
+from itertools import islice
+from typing import BinaryIO
+
+from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolError
+from delphi_agent.tasks import uninterrupted
+from delphi_agent.tools.context import ToolContext
+from delphi_agent.tools.images import MAX_IMAGE_BYTES, image_format, load_image
+from delphi_agent.tools.output import MAX_BYTES, MAX_LINES, head
+from delphi_agent.tools.paths import Location, Missing, locate, open_file, open_folder, replace_file
+
+PATH = {"type": "string", "description": "Absolute, or relative to /workspace"}
+MAX_SKIPPED_BYTES = 1 << 30  # a sparse file can be endless at no cost to its maker
+LS_LIMIT = 500
+SMALL_FOLDER = 200  # entries; listing these takes about as long as handing the job to a thread
+
+
+async def _read(arguments: Arguments, context: ToolContext) -> Output:
+    location = await locate(context.environment, arguments["path"])
+    offset = max(int(arguments.get("offset", 1)), 1)
+    limit = min(int(arguments.get("limit", MAX_LINES)), MAX_LINES)
+    for relative in _spellings(location.relative):
+        with suppress(Missing):
+            spelled = location._replace(relative=relative)
+            return await asyncio.to_thread(_read_file, spelled, offset, limit, context.images)
+    raise Missing(f"{location} does not exist.")
+
+
+def _spellings(path: str) -> list[str]:
+    """The path, then the look-alikes that macOS and word processors put in names."""
+    spaced = (path, re.sub(r"\s", " ", path), re.sub(r" (?=[AP]M\b)", "\u202f", path))
+    quoted = [form for text in spaced for form in (text, text.replace("'", "’"), text.replace("’", "'"))]
+    composed = [unicodedata.normalize(form, text) for form in ("NFC", "NFD") for text in quoted]
+    return list(dict.fromkeys(quoted + composed))
+
+
+def _read_file(location: Location, offset: int, limit: int, images: bool) -> Output:
+    with open_file(location) as file:
+        start = file.read(4096)
+        file.seek(0)
+        if kind := image_format(start):
+            if not images:
+                return Output(f"{location} is a {kind.upper()} image, and this model cannot see images.")
+            try:
+                return Output(f"Image {location}", images=[load_image(file.read(MAX_IMAGE_BYTES + 1))])
+            except ValueError as error:
+                raise ToolError(f"{location} cannot be shown: {error}.") from None
+        if b"\0" in start:
+            raise ToolError(
+                f"{location} is neither UTF-8 text nor an image. Inspect or convert it with bash."
+            )
+        _seek_line(file, location, offset)
+        # A little more than can be shown, to learn whether there is more.
+        text = file.read(MAX_BYTES + 8).decode("utf-8-sig" if offset == 1 else "utf-8", errors="replace")
+    return Output(_page(text, offset, limit))
+
+
+def _seek_line(file: BinaryIO, location: Location, line: int) -> None:
+    passed, last_byte = 0, b"\n"
+    while passed < line - 1 and (chunk := file.read(1 << 18)):
+        if file.tell() > MAX_SKIPPED_BYTES:
+            raise ToolError(f"Line {line} is not within the first GB of {location}. Use bash.")
+        wanted, found, last_byte = line - 1 - passed, chunk.count(b"\n"), chunk[-1:]
+        if found >= wanted and (rest := chunk.split(b"\n", wanted)[-1]):
+            file.seek(-len(rest), os.SEEK_CUR)
+            return
+        passed += found
+    if line > 1 and not os.pread(file.fileno(), 1, file.tell()):
+        lines = passed + (last_byte != b"\n")
+        raise ToolError(f"Offset {line} is past the end of {location}, which has {lines} lines.")
+
+
+def _page(text: str, offset: int, limit: int) -> str:
+    lines = text.split("\n", limit)
+    if len(lines[0].encode()) > MAX_BYTES:
+        return (
+            f"[Line {offset} is longer than {MAX_BYTES >> 10} KB. See a part of it with bash, as in "
+            f"`sed -n {offset}p FILE | head -c {MAX_BYTES}`, or go on with offset={offset + 1}.]"
+        )
+    shown, _ = head("\n".join(lines[:limit]))
+    if text[len(shown) :] in ("", "\n"):
+        return text or "(empty file)"
+    last = offset + shown.count("\n")
+    return f"{shown}\n\n[Lines {offset}-{last}. There is more: go on with offset={last + 1}.]"
+
+
+async def save(location: Location, data: bytes, context: ToolContext) -> None:
+    """Replaces a file. A thread cannot be stopped, so an abort waits for it."""
+    await uninterrupted(asyncio.to_thread(replace_file, location, data, context.environment.workspace.owner))
+
+
+async def _write(arguments: Arguments, context: ToolContext) -> Output:
+    location = await locate(context.environment, arguments["path"])
+    if arguments["path"].endswith("/"):
+        raise ToolError(f"{arguments['path']} names a folder. Add the name of the file.")
+    data = arguments["content"].encode()
+    await save(location, data, context)
+    return Output(f"Wrote {len(data)} bytes to {location}")
+
+
+async def _ls(arguments: Arguments, context: ToolContext) -> Output:
+    location = await locate(context.environment, arguments.get("path", "."))
+    limit = min(int(arguments.get("limit", LS_LIMIT)), MAX_LINES)
+    entries = _first_entries(location, SMALL_FOLDER, looking_at=SMALL_FOLDER)
+    if len(entries) == SMALL_FOLDER:
+        entries = await asyncio.to_thread(_first_entries, location, limit + 1)
+    names = "\n".join(name + "/" * is_folder for _, name, is_folder in entries[:limit])
+    text, cut = head(os.fsencode(names).decode(errors="replace"))
+    if cut or len(entries) > limit:
+        advice = "use find" if cut or limit == MAX_LINES else "raise the limit, or use find"
+        text += f"\n\n[There are more entries: {advice}.]"
+    return Output(text or "(empty folder)")
+
+
+def _first_entries(
+    location: Location, count: int, looking_at: int | None = None
+) -> list[tuple[str, str, bool]]:
+    """The first entries in case-insensitive order: sort key, name, and whether it is a folder."""
+    with open_folder(location) as folder, os.scandir(folder) as scan:
+        entries = islice(scan, looking_at)
+        return heapq.nsmallest(
+            count, ((e.name.casefold(), e.name, e.is_dir(follow_symlinks=False)) for e in entries)
+        )
+
+
+READ = Tool[ToolContext](
+    name="read",
+    description=(
+        f"Read a text file or look at an image. Shows up to {MAX_LINES} lines or {MAX_BYTES >> 10} KB; "
+        "use offset and limit for more."
+    ),
+    parameters={
+        "type": "object",
+        "properties": {
+            "path": PATH,
+            "offset": {"type": "integer", "minimum": 0, "description": "First line to show, counted from 1"},
+            "limit": {"type": "integer", "minimum": 1, "description": "Most lines to show"},
+        },
+        "required": ["path"],
+    },
+    run=_read,
+    category=Category.READONLY,
+    parallel=True,
+    repeatable=True,
+)
+
+WRITE = Tool[ToolContext](
+    name="write",
+    description="Create or overwrite a file, making its folders. To change part of a file, use edit.",
+    parameters={
+        "type": "object",
+        "properties": {"path": PATH, "content": {"type": "string"}},
+        "required": ["path", "content"],
+    },
+    run=_write,
+    category=Category.MUTATING,
+    changes_files=True,
+    repeatable=True,
+)
+
+LS = Tool[ToolContext](
+    name="ls",
+    description="List a folder (default: /workspace), hidden files included. Folders end in /.",
+    parameters={
+        "type": "object",
+        "properties": {
+            "path": PATH,
+            "limit": {"type": "integer", "minimum": 1, "description": f"Most entries to show ({LS_LIMIT})"},
+        },
+    },
+    run=_ls,
+    category=Category.READONLY,
+    parallel=True,
+    repeatable=True,
+)
