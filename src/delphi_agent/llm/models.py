@@ -1,6 +1,9 @@
 """A model as the operator describes it."""
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveInt
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from delphi_agent.llm.messages import Usage
 
@@ -45,3 +48,21 @@ class Model(Section):
     max_tokens: PositiveInt = 8192
     images: bool = False
     prices: Prices | None = None
+    thinking: Literal["adaptive", "enabled", "disabled"] | None = None  # default: the provider's own choice
+    thinking_budget: int = Field(default=8192, ge=1024)  # tokens, for "enabled" in the Anthropic format
+    effort: str | None = None  # such as "low" or "high"
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None  # in the OpenAI format
+    idle_timeout_seconds: PositiveFloat = 300
+    headers: dict[str, str] = Field(default_factory=dict, repr=False, exclude=True)  # may hold secrets
+    extra_body: dict[str, Any] = Field(default_factory=dict)  # laid over each request; null removes a field
+
+    @property
+    def key_variable(self) -> str | None:
+        """The variable that holds the key, or None if the server needs none."""
+        if self.api_key_env is None:
+            return re.sub(r"\W", "_", self.provider).upper() + "_API_KEY"
+        return None if self.api_key_env.lower() in ("", "none") else self.api_key_env
+
+    def served_by(self, vendor: str) -> bool:
+        """Whether a vendor's departures from the wire format apply, going by the provider's name and URL."""
+        return vendor in self.provider.lower() or f"//api.{vendor}." in self.base_url

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from delphi_agent.llm.messages import Message
 from delphi_agent.llm.models import Model
-from delphi_agent.llm.reply import Reply
+
+if TYPE_CHECKING:
+    from delphi_agent.llm.reply import Reply
+
+ErrorKind = Literal["retry", "overflow", "signature", "final"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,19 +34,14 @@ class Request:
 class ModelError(Exception):
     """A failed model call. `kind` tells the loop what to do about it."""
 
-    def __init__(
-        self,
-        message: str,
-        kind: Literal["retry", "overflow", "signature", "final"] = "final",
-        retry_after: float | None = None,
-    ) -> None:
+    def __init__(self, message: str, kind: ErrorKind = "final", retry_after: float | None = None) -> None:
         super().__init__(message)
         self.kind = kind
         self.retry_after = retry_after
 
 
 class Provider(Protocol):
-    async def stream(self, request: Request, reply: Reply) -> None:
+    async def stream(self, request: Request, reply: "Reply") -> None:
         """Makes one model call, and feeds its answer into `reply` as it arrives.
 
         Raises ModelError on failure, and never retries. An abort cancels the awaiting task.

@@ -1,0 +1,128 @@
+"""Derives from the stored history a list of messages that the model's provider will accept."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+
+from delphi_agent.llm.messages import (
+    AssistantMessage,
+    Block,
+    Input,
+    Message,
+    Text,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+)
+from delphi_agent.llm.models import Model
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_OPENAI_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+
+def repair(messages: Iterable[Message], model: Model) -> list[Message]:
+    """Changes no message, and copies only those that the model must see differently."""
+    repaired: list[Message] = []
+    replies = _Replies(model)
+    calls: list[tuple[str, ToolCall]] = []  # of the latest reply: the stored id, and the call as it is sent
+    results: dict[str, ToolResult] = {}
+    for message in messages:
+        if message.role == "tool":
+            if calls:
+                results.setdefault(message.tool_call_id, message)
+            continue
+        if calls:
+            repaired += _answers(calls, results, model)
+            calls, results = [], {}
+        if message.role == "user":
+            content = _inputs(message.content, model.images, "(empty message)")
+            repaired.append(message if content is message.content else UserMessage(content=content))
+        elif reply := replies.repair(message, calls):
+            repaired.append(reply)
+    repaired += _answers(calls, results, model)
+    if repaired and repaired[0].role == "assistant":
+        repaired.insert(0, UserMessage.of("(The start of this conversation is left out.)"))
+    return repaired
+
+
+class _Replies:
+    """Repairs the replies of one history in order, so that no call id is used twice."""
+
+    def __init__(self, model: Model) -> None:
+        self._origin = model.id, model.provider, model.api
+        self._used: set[str] = set()
+        self._legal_id = _OPENAI_ID if model.api == "openai-completions" else _NAME
+        if model.served_by("mistral"):
+            self._legal_id = _MISTRAL_ID
+
+    def repair(self, reply: AssistantMessage, calls: list[tuple[str, ToolCall]]) -> AssistantMessage | None:
+        """The reply as it is sent, or None if it is left out. Adds its calls to `calls`."""
+        if reply.failed:
+            return None
+        own = (reply.model, reply.provider, reply.api) == self._origin
+        content: list[Block] = []
+        says_something = False
+        for block in reply.content:
+            if block.type == "text":
+                if not block.text or block.text.isspace():
+                    continue
+                says_something = True
+            elif block.type == "toolCall":
+                stored_id, block = block.id, self._call(block, own)
+                calls.append((stored_id, block))
+                says_something = True
+            elif not own or not (block.signature or block.thinking.strip()):
+                continue
+            content.append(block)
+        if not says_something:
+            return None
+        return reply if content == reply.content else reply.model_copy(update={"content": content})
+
+    def _call(self, call: ToolCall, own: bool) -> ToolCall:
+        id, name = call.id, call.name
+        if not id or not (own or self._legal_id.fullmatch(id)):
+            id = self._derive_id(id)
+        while id in self._used:
+            id = self._derive_id(id)
+        self._used.add(id)
+        if not _NAME.fullmatch(name):
+            name = re.sub(r"[^A-Za-z0-9_-]", "_", name[:64]) or "unnamed"
+        if id is call.id and name is call.name and (own or not call.signature):
+            return call
+        return ToolCall(id=id, name=name, arguments=call.arguments, signature=call.signature if own else None)
+
+    def _derive_id(self, id: str) -> str:
+        """Legal everywhere, and the same in every request, which keeps the prompt cache warm."""
+        return hashlib.sha256(f"{len(self._used)}:{id}".encode(errors="ignore")).hexdigest()[:9]
+
+
+def _answers(
+    calls: Sequence[tuple[str, ToolCall]], results: dict[str, ToolResult], model: Model
+) -> list[Message]:
+    """One result for each call, in the order of the calls."""
+    answers: list[Message] = []
+    for stored_id, call in calls:
+        result = results.get(stored_id) or ToolResult(
+            tool_call_id=call.id,
+            tool_name=call.name,
+            content=[Text(text="This call has no result: it was interrupted, and may or may not have run.")],
+            is_error=True,
+        )
+        content = _inputs(result.content, model.images and not result.is_error, "(no output)")
+        if content is not result.content or result.tool_call_id != call.id:
+            result = result.model_copy(update={"content": content, "tool_call_id": call.id})
+        answers.append(result)
+    return answers
+
+
+def _inputs(content: list[Input], images: bool, if_empty: str) -> list[Input]:
+    """`content` itself if nothing is wrong with it."""
+    if len(content) == 1 and (only := content[0]).type == "text" and only.text and not only.text.isspace():
+        return content
+    kept: list[Input] = [
+        block if block.type == "text" or images else Text(text="(An image is left out here.)")
+        for block in content
+        if block.type == "image" or block.text.strip()
+    ] or [Text(text=if_empty)]
+    return content if kept == content else kept

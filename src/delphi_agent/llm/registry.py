@@ -1,0 +1,84 @@
+"""Finds the provider for a model's `api`."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from importlib.metadata import entry_points
+
+from yarl import URL
+
+from delphi_agent.errors import ConfigError
+from delphi_agent.llm.anthropic import AnthropicMessages
+from delphi_agent.llm.http import Http
+from delphi_agent.llm.models import Model
+from delphi_agent.llm.openai import OpenAICompletions
+from delphi_agent.llm.provider import ModelError, Provider, Request
+from delphi_agent.llm.reply import Reply
+
+# An entry point's name is the `api`. It loads something that, called without arguments, gives a Provider.
+ENTRY_POINT_GROUP = "delphi_agent.providers"
+
+
+class Providers:
+    """A Provider that hands each request to the one that speaks its model's `api`."""
+
+    def __init__(self, environ: Mapping[str, str], custom: Mapping[str, Provider] | None = None) -> None:
+        self._http = Http(environ)
+        anthropic = AnthropicMessages(self._http)
+        self._providers: dict[str, Provider] = {
+            "anthropic-messages": anthropic,
+            "spring-ai-deepseek": anthropic,
+            "openai-completions": OpenAICompletions(self._http),
+            **(custom or {}),
+        }
+
+    async def stream(self, request: Request, reply: Reply) -> None:
+        try:
+            provider = self._find(request.model)
+        except ConfigError as error:
+            raise ModelError(str(error)) from error
+        await provider.stream(request, reply)
+
+    def check(self, models: Iterable[Model]) -> None:
+        for model in models:
+            if self._uses_http(model) and not _is_http_url(model.base_url):
+                raise ConfigError(
+                    f"The model {model.id} needs a base-url that starts with https:// or http://."
+                )
+            if not all(f"{name}{value}".isprintable() for name, value in model.headers.items()):
+                raise ConfigError(
+                    f"A header of the model {model.id} holds a line break or control character."
+                )
+
+    def missing_key(self, model: Model) -> str | None:
+        """The variable to set before this model can be called. Other providers see to their own keys."""
+        if self._uses_http(model):
+            try:
+                self._http.key(model)
+            except ModelError:
+                return model.key_variable
+        return None
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    def _uses_http(self, model: Model) -> bool:
+        return isinstance(self._find(model), AnthropicMessages | OpenAICompletions)
+
+    def _find(self, model: Model) -> Provider:
+        if model.api not in self._providers:
+            installed = entry_points(group=ENTRY_POINT_GROUP)
+            if model.api not in installed.names:
+                known = ", ".join(sorted({*self._providers, *installed.names}))
+                raise ConfigError(f"The model {model.id} has the unknown api {model.api!r}. Known: {known}.")
+            try:
+                self._providers[model.api] = installed[model.api].load()()
+            except Exception as error:
+                raise ConfigError(f"The provider {model.api!r} could not be loaded: {error!r}") from error
+        return self._providers[model.api]
+
+
+def _is_http_url(address: str) -> bool:
+    with suppress(ValueError):
+        url = URL(address)
+        return url.scheme in ("http", "https") and bool(url.host)
+    return False

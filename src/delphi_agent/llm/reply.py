@@ -1,0 +1,157 @@
+"""The builder that a provider feeds while a reply streams in."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from delphi_agent.data import nested_deeper, new_id, parse_json
+from delphi_agent.llm.messages import AssistantMessage, Block, StopReason, Text, Thinking, ToolCall, Usage
+from delphi_agent.llm.models import Model
+from delphi_agent.llm.provider import ModelError
+
+MAX_CHARACTERS = 1_500_000  # at six bytes each, the worst that JSON makes of one, the entry is 9 MB
+MAX_DEPTH = 64
+_BLOCK_COST = 500  # counted against MAX_CHARACTERS, which so bounds the number of blocks too
+_MAX_NAME = 128
+
+
+@dataclass(slots=True)
+class Draft:
+    """A block that is still growing."""
+
+    kind: Literal["text", "thinking", "redacted", "call"]
+    parts: list[str] = field(default_factory=list)
+    signature: str | None = None
+    id: str = ""
+    name: str = ""
+
+    def block(self) -> Block:
+        text = "".join(self.parts)
+        if self.kind == "text":
+            return Text(text=text)
+        if self.kind != "call":
+            return Thinking(thinking=text, signature=self.signature, redacted=self.kind == "redacted")
+        arguments = parse_arguments(text)
+        return ToolCall(
+            id=self.id,
+            name=self.name,
+            arguments=arguments or {},
+            malformed=text if arguments is None else None,
+            signature=self.signature,
+        )
+
+
+class Reply:
+    """Collects one reply. A whole provider can be as small as this:
+
+    class Echo:
+        async def stream(self, request, reply):
+            reply.text(request.messages[-1].text)
+
+    A provider may also set `usage`, and `cut_off` if the output limit ended the reply.
+    Each method that adds to the reply raises ModelError once it is too large to store.
+    """
+
+    def __init__(self, model: Model, on_delta: Callable[[str, str], None]) -> None:
+        self.model = model
+        self.usage = Usage()
+        self.cut_off = False
+        self._on_delta = on_delta
+        self._drafts: list[Draft] = []
+        self._open: Draft | None = None
+        self._call_ids: set[str] = set()
+        self._room = MAX_CHARACTERS
+
+    def text(self, delta: str) -> None:
+        if delta := self._admit(delta):
+            draft = self._open
+            if draft is None or draft.kind != "text":
+                draft = self._start("text")
+            draft.parts.append(delta)
+            self._on_delta("message_delta", delta)
+
+    def thinking(self, delta: str) -> None:
+        if delta := self._admit(delta):
+            draft = self._open
+            if draft is None or draft.kind != "thinking":
+                draft = self._start("thinking")
+            draft.parts.append(delta)
+            self._on_delta("thinking_delta", delta)
+
+    def sign(self, signature: str) -> None:
+        """Signs the newest thinking. If that is signed already, this stands for thinking that was hidden."""
+        draft = next((draft for draft in reversed(self._drafts) if draft.kind == "thinking"), None)
+        if draft is None or draft.signature:
+            draft = self._start("thinking")
+        draft.signature = self._admit(signature)
+        self.end_block()
+
+    def redacted_thinking(self, data: str) -> None:
+        data = self._admit(data)
+        self._start("redacted").signature = data
+
+    def end_block(self) -> None:
+        """Makes the next delta start a block of its own."""
+        self._open = None
+
+    def call(self, name: str, arguments: str | dict[str, Any] = "", id: str = "") -> Draft:
+        """Starts a tool call. More of it may follow through `extend`."""
+        id = self._admit(id)
+        if not id or len(id) > _MAX_NAME or id in self._call_ids:
+            id = new_id("call")
+        self._call_ids.add(id)
+        draft = self._start("call")
+        draft.id = id
+        self.extend(draft, arguments, name)
+        return draft
+
+    def extend(
+        self, call: Draft, arguments: str | dict[str, Any], name: str = "", signature: str = ""
+    ) -> None:
+        """Adds a piece of a call's JSON, and its name or signature if those come late."""
+        if name and not call.name:
+            call.name = self._admit(name)[:_MAX_NAME]
+        if signature:
+            call.signature = self._admit(signature)
+        if arguments:
+            piece = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+            call.parts.append(self._admit(piece))
+
+    def message(self, stop_reason: StopReason | None = None, error: str | None = None) -> AssistantMessage:
+        """The reply as far as it has come."""
+        return AssistantMessage(
+            content=[draft.block() for draft in self._drafts],
+            provider=self.model.provider,
+            api=self.model.api,
+            model=self.model.id,
+            usage=self.usage,
+            stop_reason=stop_reason
+            or ("length" if self.cut_off else "toolUse" if self._call_ids else "stop"),
+            error=error and _without_surrogates(error[:4000]),
+        )
+
+    def _start(self, kind: Literal["text", "thinking", "redacted", "call"]) -> Draft:
+        self._room -= _BLOCK_COST
+        self._open = Draft(kind)
+        self._drafts.append(self._open)
+        return self._open
+
+    def _admit(self, text: str) -> str:
+        self._room -= len(text)
+        if self._room < 0:
+            raise ModelError(f"The model's reply is longer than the limit of {MAX_CHARACTERS:,} characters.")
+        return text if text.isascii() else _without_surrogates(text)
+
+
+def parse_arguments(text: str) -> dict[str, Any] | None:
+    """A call's arguments, or None if they are not a JSON object that can be stored."""
+    try:
+        value = parse_json(text) if text.strip() else {}
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) and not nested_deeper(value, MAX_DEPTH) else None
+
+
+def _without_surrogates(text: str) -> str:
+    return text.encode(errors="ignore").decode()

@@ -1,0 +1,348 @@
+"""A scripted model server that is as strict about requests as the real providers are.
+
+    python -m tests.support.model_server PORT
+
+It speaks Anthropic Messages (POST /v1/messages) and OpenAI Chat Completions
+(POST /v1/chat/completions). A user text that starts with `@script ` holds JSON,
+{"tag": ..., "steps": [...]}, and the Nth model call after that text plays step N.
+Without a script, or past its end, the answer is "ok".
+
+A step may hold:
+    text, chunks, words   the answer: one delta, these deltas, or N deltas "w0 ", "w1 ", ...
+    repeat                `text` this many times over, in one delta
+    stamps                N deltas that each carry the monotonic clock, "T12.345678 "
+    gap, wait             seconds between deltas; seconds before the first byte
+    thinking              reasoning text, which must come back to that model on a tool-call turn
+    tools                 [{"name", "args"}], or "raw" in place of "args" for broken JSON;
+                          "$SUBAGENT" in args is the newest subagentId in a tool result
+    stop                  "max_tokens", with all the output tokens that the request allowed
+    fail                  what successive attempts get first: an HTTP status, "cut", "error",
+                          or {"status", "body", "headers"} for an answer of your own
+    usage                 [input tokens, output tokens]
+    raw                   the literal text of the stream, sent in pieces of `piece` bytes
+
+The model "tiny" refuses more than TINY_WINDOW tokens. GET /_requests?tag=T lists the
+requests of a tagged script (at, body, headers, port);
+GET /_rejected lists every request that broke a provider rule.
+"""
+
+import asyncio
+import json
+import re
+import sys
+import time
+import uuid
+from collections import Counter, defaultdict
+
+import orjson
+import uvloop
+from aiohttp import web
+
+TINY_WINDOW = 16_000
+NAME = re.compile(r"^[a-zA-Z0-9_-]{1,64}$")
+
+requests = defaultdict(list)
+rejected = []
+attempts = Counter()
+reasoned_calls = defaultdict(set)
+
+
+class Invalid(Exception):
+    pass
+
+
+def blocks(message):
+    content = message.get("content") or []
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def check_names(names):
+    for name in names:
+        if not NAME.match(name):
+            raise Invalid(f"tool name {name!r} does not match {NAME.pattern}")
+    if len(set(names)) != len(names):
+        raise Invalid("tool names must be unique")
+
+
+def check_anthropic(body):
+    if "max_tokens" not in body:
+        raise Invalid("max_tokens is required")
+    check_names([tool["name"] for tool in body.get("tools") or []])
+    turns = []
+    for message in body["messages"]:
+        if not blocks(message):
+            raise Invalid("a message has empty content")
+        if turns and turns[-1][0] == message["role"]:
+            turns[-1][1].extend(blocks(message))
+        else:
+            turns.append((message["role"], list(blocks(message))))
+    if not turns or turns[0][0] != "user" or turns[-1][0] != "user":
+        raise Invalid("the conversation must start and end with a user message")
+    waiting = set()
+    for role, content in turns:
+        if any(b["type"] == "text" and not b["text"].strip() for b in content):
+            raise Invalid("a text block is blank")
+        if any(b["type"] == "thinking" and not b.get("signature") for b in content):
+            raise Invalid("a thinking block has no signature")
+        if role == "user":
+            results = [b["tool_use_id"] for b in content if b["type"] == "tool_result"]
+            if sorted(results) != sorted(waiting):
+                raise Invalid(f"tool_use {sorted(waiting)} answered by tool_result {results}")
+            if any(b["type"] != "tool_result" for b in content[: len(results)]):
+                raise Invalid("tool_result blocks must come first")
+        calls = [b for b in content if b["type"] == "tool_use"]
+        if any(not isinstance(b["input"], dict) for b in calls):
+            raise Invalid("tool_use input must be an object")
+        waiting = {b["id"] for b in calls}
+        if waiting & reasoned_calls[body["model"]] and not any(b["type"] == "thinking" for b in content):
+            raise Invalid("the thinking of a tool-call turn must be passed back")
+
+
+def check_openai(body):
+    check_names([tool["function"]["name"] for tool in body.get("tools") or []])
+    waiting = set()
+    for message in body["messages"]:
+        if message["role"] == "tool":
+            if message["tool_call_id"] not in waiting:
+                raise Invalid("a tool message answers no tool call")
+            waiting.remove(message["tool_call_id"])
+            continue
+        if waiting:
+            raise Invalid(f"tool calls {sorted(waiting)} have no tool message")
+        waiting = {call["id"] for call in message.get("tool_calls") or []}
+        if message["role"] == "assistant" and not waiting and not message.get("content"):
+            raise Invalid("an assistant message needs content or tool_calls")
+        if waiting & reasoned_calls[body["model"]] and not message.get("reasoning_content"):
+            raise Invalid("the reasoning_content of a tool-call turn must be passed back")
+    if waiting:
+        raise Invalid(f"tool calls {sorted(waiting)} have no tool message")
+
+
+def find_step(messages):
+    """The newest script's tag, the number of the step that is due, and that step."""
+    answered = 0
+    for message in reversed(messages):
+        if message["role"] == "assistant":
+            answered += 1
+        elif message["role"] == "user":
+            for block in reversed(blocks(message)):
+                if block["type"] == "text" and block["text"].startswith("@script "):
+                    script, _ = json.JSONDecoder().raw_decode(block["text"], len("@script "))
+                    steps = script["steps"]
+                    step = steps[answered] if answered < len(steps) else {"text": "ok"}
+                    return script.get("tag"), answered, step
+    return None, 0, {"text": "ok"}
+
+
+def deltas(step):
+    if "text" in step:
+        yield step["text"] * step.get("repeat", 1)
+    yield from step.get("chunks", ())
+    for n in range(step.get("words", 0)):
+        yield f"w{n} "
+    for _ in range(step.get("stamps", 0)):
+        yield f"T{time.monotonic():.6f} "
+
+
+def tool_calls(step, model, raw_request, prefix):
+    for tool in step.get("tools", ()):
+        arguments = tool.get("raw") or json.dumps(tool.get("args", {}))
+        if "$SUBAGENT" in arguments:
+            found = re.findall(rb'subagentId\\*"\s*:\s*\\*"([\w-]+)', raw_request)
+            arguments = arguments.replace("$SUBAGENT", found[-1].decode() if found else "none")
+        call_id = prefix + uuid.uuid4().hex[:20]
+        if "thinking" in step:
+            reasoned_calls[model].add(call_id)
+        half = len(arguments) // 2
+        yield call_id, tool["name"], (arguments[:half], arguments[half:])
+
+
+def event(kind, **data):
+    return b"event: %s\ndata: %s\n\n" % (kind.encode(), orjson.dumps({"type": kind, **data}))
+
+
+def anthropic_frames(step, body, raw, used):
+    """Yields (frame, whether it is a text delta)."""
+    message = {
+        "id": "msg_" + uuid.uuid4().hex,
+        "type": "message",
+        "role": "assistant",
+        "model": body["model"],
+        "content": [],
+        "stop_reason": None,
+        "stop_sequence": None,
+        "usage": {"input_tokens": used[0], "output_tokens": 1},
+    }
+    yield event("message_start", message=message), False
+    index = 0
+
+    def block(start, parts):
+        yield event("content_block_start", index=index, content_block=start), False
+        for part in parts:
+            yield event("content_block_delta", index=index, delta=part), "text" in part
+        yield event("content_block_stop", index=index), False
+
+    if "thinking" in step:
+        yield from block(
+            {"type": "thinking", "thinking": "", "signature": ""},
+            [
+                {"type": "thinking_delta", "thinking": step["thinking"]},
+                {"type": "signature_delta", "signature": "c2lnbmVk"},
+            ],
+        )
+        index += 1
+    if step.keys() & {"text", "chunks", "words", "stamps"}:
+        yield from block(
+            {"type": "text", "text": ""}, ({"type": "text_delta", "text": text} for text in deltas(step))
+        )
+        index += 1
+    for call_id, name, parts in tool_calls(step, body["model"], raw, "toolu_"):
+        yield from block(
+            {"type": "tool_use", "id": call_id, "name": name, "input": {}},
+            ({"type": "input_json_delta", "partial_json": p} for p in parts),
+        )
+        index += 1
+    stop = step.get("stop") or ("tool_use" if step.get("tools") else "end_turn")
+    yield (
+        event(
+            "message_delta",
+            delta={"stop_reason": stop, "stop_sequence": None},
+            usage={"output_tokens": used[1]},
+        ),
+        False,
+    )
+    yield event("message_stop"), False
+
+
+def openai_frames(step, body, raw, used):
+    head = {
+        "id": "chatcmpl-" + uuid.uuid4().hex,
+        "object": "chat.completion.chunk",
+        "created": int(time.time()),
+        "model": body["model"],
+    }
+
+    def chunk(delta, finish=None):
+        choice = {"index": 0, "delta": delta, "finish_reason": finish}
+        return b"data: %s\n\n" % orjson.dumps({**head, "choices": [choice]})
+
+    yield chunk({"role": "assistant", "content": ""}), False
+    if "thinking" in step:
+        yield chunk({"reasoning_content": step["thinking"]}), False
+    for text in deltas(step):
+        yield chunk({"content": text}), True
+    for index, (call_id, name, parts) in enumerate(tool_calls(step, body["model"], raw, "call_")):
+        opening = {
+            "index": index,
+            "id": call_id,
+            "type": "function",
+            "function": {"name": name, "arguments": ""},
+        }
+        yield chunk({"tool_calls": [opening]}), False
+        for part in parts:
+            yield chunk({"tool_calls": [{"index": index, "function": {"arguments": part}}]}), False
+    stop = "length" if step.get("stop") else "tool_calls" if step.get("tools") else "stop"
+    yield chunk({}, stop), False
+    if (body.get("stream_options") or {}).get("include_usage"):
+        usage = {"prompt_tokens": used[0], "completion_tokens": used[1], "total_tokens": sum(used)}
+        yield b"data: %s\n\n" % orjson.dumps({**head, "choices": [], "usage": usage}), False
+    yield b"data: [DONE]\n\n", False
+
+
+def refuse(status, kind, message):
+    headers = {"retry-after": "1"} if status == 429 else None
+    error = {"type": "error", "error": {"type": kind, "message": message}}
+    return web.json_response(error, status=status, headers=headers)
+
+
+async def complete(request):
+    anthropic = request.path.endswith("/messages")
+    raw = await request.read()
+    try:
+        body = orjson.loads(raw)
+        (check_anthropic if anthropic else check_openai)(body)
+    except (Invalid, orjson.JSONDecodeError) as error:
+        rejected.append(str(error))
+        return refuse(400, "invalid_request_error", str(error))
+    tag, number, step = find_step(body["messages"])
+    if tag:
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        port = request.transport.get_extra_info("peername")[1]
+        requests[tag].append({"at": time.monotonic(), "body": body, "headers": headers, "port": port})
+    tokens = len(raw) // 4
+    if body["model"] == "tiny" and tokens > TINY_WINDOW:
+        return refuse(
+            400, "invalid_request_error", f"prompt is too long: {tokens} tokens > {TINY_WINDOW} maximum"
+        )
+    fault = None
+    if faults := step.get("fail"):
+        attempts[tag, number] += 1
+        if attempts[tag, number] <= len(faults):
+            fault = faults[attempts[tag, number] - 1]
+    if isinstance(fault, int):
+        kinds = {401: "authentication_error", 429: "rate_limit_error", 529: "overloaded_error"}
+        return refuse(fault, kinds.get(fault, "api_error"), f"scripted {fault}")
+    if isinstance(fault, dict):
+        text = fault["body"] if isinstance(fault["body"], str) else json.dumps(fault["body"])
+        return web.Response(status=fault["status"], body=text.encode(), headers=fault.get("headers"))
+    if "wait" in step:
+        await asyncio.sleep(step["wait"])
+
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await response.prepare(request)
+    try:
+        if "raw" in step:
+            literal, piece = step["raw"].encode(), step.get("piece", 61)
+            for start in range(0, len(literal), piece):
+                await response.write(literal[start : start + piece])
+                await asyncio.sleep(step.get("gap", 0))
+            return response
+        spent = step.get("stop") and (body.get("max_tokens") or body.get("max_completion_tokens"))
+        used = step.get("usage") or [tokens, spent or step.get("words") or step.get("stamps") or 5]
+        for frame, is_text in (anthropic_frames if anthropic else openai_frames)(step, body, raw, used):
+            await response.write(frame)
+            if is_text and fault == "error":
+                await response.write(
+                    event("error", error={"type": "overloaded_error", "message": "Overloaded"})
+                )
+            if is_text and fault:
+                break
+            if is_text and "gap" in step:
+                await asyncio.sleep(step["gap"])
+    except ConnectionError:
+        pass
+    return response
+
+
+async def list_requests(request):
+    return web.Response(body=orjson.dumps(requests[request.query["tag"]]), content_type="application/json")
+
+
+async def list_rejected(_):
+    return web.json_response(rejected)
+
+
+def create_app():
+    app = web.Application(client_max_size=32 << 20)
+    app.add_routes(
+        [
+            web.post("/v1/messages", complete),
+            web.post("/v1/chat/completions", complete),
+            web.get("/_requests", list_requests),
+            web.get("/_rejected", list_rejected),
+        ]
+    )
+    return app
+
+
+if __name__ == "__main__":
+    web.run_app(
+        create_app(),
+        host="127.0.0.1",
+        port=int(sys.argv[1]),
+        backlog=8192,
+        access_log=None,
+        print=None,
+        loop=uvloop.new_event_loop(),
+        shutdown_timeout=0.1,
+    )
