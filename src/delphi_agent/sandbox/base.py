@@ -67,3 +67,11 @@ class Backend(Protocol):
 
     async def sweep(self) -> None:
         """Removes what dead nodes of this host left behind."""
+
+
+def refuse_network(spec: SandboxSpec, backend: str) -> None:
+    if spec.network != "none":
+        raise SandboxError(
+            f"This agent's sandbox asks for the Docker network {spec.network!r}, but the back end is {backend}. "
+            "Set PI_SANDBOX=docker, or remove `network` from the agent."
+        )

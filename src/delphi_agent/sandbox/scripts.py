@@ -1,0 +1,62 @@
+"""The bash that runs inside a sandbox. Bash starts in a millisecond, where Python would take ten."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+
+from delphi_agent.sandbox.base import Limits
+
+# The keeper holds a sandbox open. It runs each request from its input (a length, then that much code) and
+# answers with the status. Its input ends when the server does, however that dies, and then it kills the rest.
+# In a real sandbox it is process 1, which no signal from inside can reach. On the host it knows its commands'
+# process groups instead, and forgets empty ones before their ids can be used again.
+KEEPER = r"""
+LC_ALL=C
+set -m
+groups=()
+forget_empty_groups() {
+  for group in ${!groups[@]}; do kill -0 -- -$group || unset "groups[$group]"; done
+}
+kill_all() {
+  if [ $$ = 1 ]; then kill -9 -1; else for group in ${!groups[@]}; do kill -9 -- -$group; done; fi
+}
+has_tasks() {
+  local tasks=(/proc/[0-9]*/task/*)
+  [ $$ = 1 ] && [ ${#tasks[@]} -ge $1 ]
+}
+trap kill_all EXIT
+exec 2>/dev/null
+echo 0
+while read -r length && IFS= read -r -N "$length" request; do
+  eval "$request"
+  echo $?
+done
+"""
+
+
+def keeper(bash: str = "bash") -> list[str]:
+    return [bash, "--norc", "-c", KEEPER]
+
+
+def command(argv: Sequence[str], env: Mapping[str, str], folder: str, limits: Limits, setup: str) -> str:
+    """Runs `argv` in a process group of its own, with all its output on stdout.
+
+    stderr gets two lines: the id of the group, and then the exit status.
+    """
+    variables = shlex.join(f"{name}={value}" for name, value in {"HOME": "/tmp", **env}.items())
+    # The shell that waits survives a `pkill bash`, and the kernel takes a command first when memory runs out.
+    return f"""
+trap : HUP INT TERM
+set -m
+(
+  echo 1000 2>/dev/null >/proc/self/oom_score_adj
+  ulimit -c 0 -f {-(-limits.disk // 1024)}
+  {setup}
+  export LANG=C.UTF-8 {variables}
+  cd {shlex.quote(folder)} && exec -- {shlex.join(argv)}
+) </dev/null 2>&1 &
+echo $! >&2
+set +m
+wait $! 2>/dev/null
+while status=$?; kill -0 $! 2>/dev/null; do wait $! 2>/dev/null; done
+echo $status >&2
+"""

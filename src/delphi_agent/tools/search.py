@@ -1,0 +1,127 @@
+"""The `grep` and `find` tools."""
+
+import re
+
+from delphi_agent.agent.tools import Arguments, Category, Output, Tool
+from delphi_agent.tools.context import ToolContext
+from delphi_agent.tools.output import MAX_BYTES, MAX_LINES
+from delphi_agent.tools.paths import Location, locate
+from delphi_agent.tools.ripgrep import ripgrep
+
+GREP_LIMIT = 100
+FIND_LIMIT = 1000
+LINE_CHARACTERS = 500
+GREP_LINE = re.compile(r"(?P<path>[^\0]*)\0(?P<number>\d+)(?P<mark>[:-])(?P<text>.*)")
+
+
+class Results:
+    """The lines of an answer, up to the caller's limit and the cap on output."""
+
+    def __init__(self, location: Location, limit: int) -> None:
+        self._prefix = "" if location.writable else f"{location.mount}/"
+        self._limit = limit
+        self._lines: list[str] = []
+        self._size = 0
+        self._count = 0
+        self._notice = ""
+
+    def add(self, line: str, counts: bool = True) -> bool:
+        """`line` starts with ripgrep's path, and is shown with one that `read` takes. False once full."""
+        line = self._prefix + line.removeprefix("./")
+        self._count += counts
+        self._size += len(line.encode()) + 1
+        if self._count > self._limit:
+            self._notice = f"Stopped at the limit of {self._limit}. Raise `limit`, or narrow the search."
+        elif self._size > MAX_BYTES or len(self._lines) == MAX_LINES:
+            self._notice = f"Stopped at {MAX_LINES} lines or {MAX_BYTES // 1024} KB. Narrow the search."
+        else:
+            self._lines.append(line)
+        return not self._notice
+
+    def output(self, empty: str) -> Output:
+        text = "\n".join(self._lines) or empty
+        return Output(f"{text}\n\n[{self._notice}]" if self._notice else text)
+
+
+async def _grep(arguments: Arguments, context: ToolContext) -> Output:
+    location = await locate(context.environment, arguments.get("path", "."))
+    results = Results(location, arguments.get("limit", GREP_LIMIT))
+    options = [
+        *("--with-filename", "--line-number", "--no-context-separator", "--crlf"),
+        *(f"--max-columns={4 * LINE_CHARACTERS}", "--max-columns-preview"),
+        f"--context={min(int(arguments.get('context', 0)), MAX_LINES)}",
+        "--ignore-case" if arguments.get("ignoreCase") else "--case-sensitive",
+        "--fixed-strings" if arguments.get("literal") else "--no-fixed-strings",
+        f"--regexp={arguments['pattern']}",
+    ]
+
+    def take(line: str) -> bool:
+        match = GREP_LINE.fullmatch(line.removesuffix("\r"))
+        if not match:
+            return "binary file" not in line or results.add(line)
+        path, number, mark, text = match.groups()
+        if len(text) > LINE_CHARACTERS:
+            text = text[:LINE_CHARACTERS] + " [...]"
+        return results.add(f"{path}{mark}{number}{mark} {text}", counts=mark == ":")
+
+    await ripgrep(context.environment, location, arguments.get("glob", ""), options, b"\n", take)
+    return results.output("No matches found")
+
+
+async def _find(arguments: Arguments, context: ToolContext) -> Output:
+    location = await locate(context.environment, arguments.get("path", "."))
+    results = Results(location, arguments.get("limit", FIND_LIMIT))
+    await ripgrep(context.environment, location, arguments["pattern"], ["--files"], b"\0", results.add)
+    return results.output("No files found")
+
+
+GREP: Tool[ToolContext] = Tool(
+    name="grep",
+    description=(
+        "Search file contents, hidden files included, skipping what .gitignore lists. "
+        f"Gives path:line: text, with each line cut to {LINE_CHARACTERS} characters."
+    ),
+    parameters={
+        "type": "object",
+        "properties": {
+            "pattern": {"type": "string", "maxLength": 10_000, "description": "A regular expression"},
+            "path": {"type": "string", "description": "A folder or file (default /workspace)"},
+            "glob": {
+                "type": "string",
+                "maxLength": 1000,
+                "description": "Only such files: *.ts, src/**/*.py",
+            },
+            "ignoreCase": {"type": "boolean"},
+            "literal": {"type": "boolean", "description": "Take the pattern as plain text"},
+            "context": {"type": "integer", "minimum": 0, "description": "Lines to show around each match"},
+            "limit": {"type": "integer", "minimum": 1, "description": f"Most matches (default {GREP_LIMIT})"},
+        },
+        "required": ["pattern"],
+    },
+    run=_grep,
+    category=Category.READONLY,
+    parallel=True,
+    repeatable=True,
+)
+
+FIND: Tool[ToolContext] = Tool(
+    name="find",
+    description="Find files by glob, hidden files included, skipping what .gitignore lists.",
+    parameters={
+        "type": "object",
+        "properties": {
+            "pattern": {
+                "type": "string",
+                "maxLength": 1000,
+                "description": "Matches names (*.py), or with a slash, paths below `path` (src/**/*.py)",
+            },
+            "path": {"type": "string", "description": "The folder to search (default /workspace)"},
+            "limit": {"type": "integer", "minimum": 1, "description": f"Most files (default {FIND_LIMIT})"},
+        },
+        "required": ["pattern"],
+    },
+    run=_find,
+    category=Category.READONLY,
+    parallel=True,
+    repeatable=True,
+)
