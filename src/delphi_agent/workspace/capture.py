@@ -1,0 +1,134 @@
+"""From a directory to a snapshot."""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from delphi_agent.workspace.cursor import READ, Cursor, unless_gone
+from delphi_agent.workspace.packs import Packs, Writer
+from delphi_agent.workspace.tree import BLOCK, Budget, Entries, Entry, Snapshot, Tree, join, safe_mode
+
+
+class Stamp(NamedTuple):
+    """Every write moves `ctime_ns`, and no user can set it, so an equal stamp means an unchanged file."""
+
+    mode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    inode: int
+    names: int
+    blocks: int
+
+    @classmethod
+    def of(cls, s: os.stat_result) -> "Stamp":
+        return cls(s.st_mode, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino, s.st_nlink, s.st_blocks)
+
+
+class Known(NamedTuple):
+    """What is known of a directory: a path that still has its stamp holds what the tree says."""
+
+    tree: Tree
+    stamps: dict[str, Stamp]
+
+
+def scan(cursor: Cursor) -> dict[str, Stamp]:
+    """Everything in the directory, each folder before what it holds. Raises `TooLarge` on too many paths."""
+    found: dict[str, Stamp] = {}
+    folders, budget = [""], Budget(0)
+    while folders:
+        folder = folders.pop()
+        here = []
+        with unless_gone():
+            cursor.enter(folder)
+            with os.scandir(cursor.fd) as listing:
+                for item in listing:
+                    path = join(folder, item.name)
+                    budget.add_path(path)
+                    try:
+                        here.append((path, Stamp.of(item.stat(follow_symlinks=False))))
+                    except FileNotFoundError:
+                        continue
+        here.sort()
+        found.update(here)
+        folders += [path for path, stamp in reversed(here) if stat.S_ISDIR(stamp.mode)]
+    return found
+
+
+def settled(stamps: dict[str, Stamp], now_ns: int) -> dict[str, Stamp]:
+    """Drops stamps so fresh that another write could fall in the same tick of the file system's clock."""
+    fine, whole_seconds = now_ns - 25_000_000, now_ns - 2_000_000_000
+    return {
+        path: stamp
+        for path, stamp in stamps.items()
+        if stamp.ctime_ns < (fine if stamp.ctime_ns % 1_000_000_000 else whole_seconds)
+    }
+
+
+def blocks(fd: int, size: int) -> Iterator[tuple[int, bytes]]:
+    """The position and data of each block that is not a hole. It ends even if the file keeps growing."""
+    position = 0
+    while position < size:
+        try:
+            position = os.lseek(fd, position, os.SEEK_DATA) // BLOCK * BLOCK
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # only a hole is left
+                return
+            raise
+        if (length := min(BLOCK, size - position)) > 0:
+            yield position, os.pread(fd, length, position).ljust(length, b"\0")
+        position += BLOCK
+
+
+def capture(root: Path, known: Known, packs: Packs, limit: int) -> tuple[Known, Snapshot]:
+    """Stores what differs from `known`. FIFOs and sockets are left out. Raises `TooLarge` over the limit."""
+    started = time.time_ns()
+    with Cursor(root, READ) as cursor, Writer(packs, known.tree) as writer:
+        stamps = scan(cursor)
+        if stamps == known.stamps and len(stamps) == len(known.tree.entries):
+            return known, Snapshot(known.tree.id, [])
+        limit = max(limit, known.tree.size)  # a workspace whose limit was lowered can still be tidied
+        on_disk = {s.inode: min(s.size, s.blocks * 512) for s in stamps.values() if stat.S_ISREG(s.mode)}
+        Budget(limit).add_bytes(sum(on_disk.values()))  # refuses before anything is read
+
+        budget = Budget(limit)
+        entries: Entries = {}
+        first_names: dict[int, str] = {}
+        for path, stamp in stamps.items():
+            entry = known.tree.entries.get(path) if known.stamps.get(path) == stamp else None
+            if stamp.names > 1 and stamp.inode in first_names:
+                entry = Entry("hardlink", target=first_names[stamp.inode])
+            elif entry and entry.kind != "hardlink":
+                for chunk in entry.chunks:
+                    budget.add_bytes(chunk.length)
+            else:
+                entry = _read(cursor, path, stamp, writer, budget)
+            if entry:
+                budget.add_path(path, entry.target)
+                entries[path] = entry
+                if stamp.names > 1 and entry.kind == "file":
+                    first_names[stamp.inode] = path
+        tree, snapshot = writer.commit(entries)
+    return Known(tree, settled({path: stamps[path] for path in entries}, started)), snapshot
+
+
+def _read(cursor: Cursor, path: str, stamp: Stamp, writer: Writer, budget: Budget) -> Entry | None:
+    if stat.S_ISDIR(stamp.mode):
+        return Entry("directory", safe_mode(stamp.mode, True), stamp.mtime_ns)
+    with unless_gone():
+        if stat.S_ISLNK(stamp.mode):
+            name = cursor.beside(path)
+            return Entry("link", 0o777, stamp.mtime_ns, target=os.readlink(name, dir_fd=cursor.fd))
+        if stat.S_ISREG(stamp.mode):
+            with cursor.open(path) as fd:
+                now = os.fstat(fd)
+                if stat.S_ISREG(now.st_mode):
+                    chunks = writer.add_file(blocks(fd, now.st_size), budget)
+                    return Entry(
+                        "file", safe_mode(now.st_mode, False), now.st_mtime_ns, now.st_size, "", chunks
+                    )
+    return None

@@ -1,0 +1,123 @@
+"""From a snapshot to a directory, changing only what differs."""
+
+import os
+import stat
+import time
+from itertools import groupby
+from pathlib import Path
+
+from delphi_agent.errors import TooLarge
+from delphi_agent.workspace.capture import Known, Stamp, blocks, scan, settled
+from delphi_agent.workspace.cursor import WRITE, Cursor, unless_gone
+from delphi_agent.workspace.packs import Packs, digest_of
+from delphi_agent.workspace.tree import Entries, Entry, Tree, parent
+
+Owner = tuple[int, int] | None  # the uid and gid that the sandbox needs, if not the server's own
+
+
+def restore(root: Path, known: Known, tree: Tree, packs: Packs, owner: Owner) -> Known:
+    """Whatever the directory holds, and wherever an earlier attempt stopped, it ends up as `tree`."""
+    os.chmod(root, 0o755)
+    with Cursor(root, WRITE) as cursor:
+        kept, disturbed = _prune(cursor, known, tree.entries)
+        new = {path: tree.entries[path] for path in sorted(tree.entries.keys() - kept.keys())}
+        for path, entry in new.items():
+            _create(cursor, path, entry)
+        _fill(cursor, new, packs)
+        _link(cursor, root, new)
+        for path in sorted({*new, *map(parent, new), *disturbed} & tree.entries.keys()):
+            kept[path] = _finish(cursor, path, tree.content(path), owner)
+    return Known(tree, settled(kept, time.time_ns()))
+
+
+def _prune(cursor: Cursor, known: Known, wanted: Entries) -> tuple[dict[str, Stamp], set[str]]:
+    """Removes what is wrong. Returns what stays, and the folders whose mode or time needs setting."""
+    try:
+        found = scan(cursor)
+    except TooLarge:  # too many paths to compare, so start afresh
+        cursor.enter("")
+        for name in os.listdir(cursor.fd):
+            cursor.remove(name)
+        return {}, set()
+    kept, disturbed, files = {}, set(), {}
+    for path, stamp in found.items():
+        entry = wanted.get(path)
+        if not entry or entry.kind == "hardlink":
+            continue
+        if entry.kind == "directory":
+            if stat.S_ISDIR(stamp.mode):
+                kept[path] = stamp
+                if (stat.S_IMODE(stamp.mode), stamp.mtime_ns) != (entry.mode, entry.mtime_ns):
+                    disturbed.add(path)
+        elif stamp.inode not in files and _matches(cursor, path, stamp, entry, known):
+            kept[path], files[stamp.inode] = stamp, path
+    for path, stamp in found.items():
+        if stamp.inode in files and wanted.get(path) == Entry("hardlink", target=files[stamp.inode]):
+            kept[path] = stamp
+        if path not in kept and (not parent(path) or parent(path) in kept):
+            with unless_gone():
+                cursor.remove(path)
+            disturbed.add(parent(path))
+    return kept, disturbed
+
+
+def _matches(cursor: Cursor, path: str, stamp: Stamp, entry: Entry, known: Known) -> bool:
+    if stamp.mtime_ns != entry.mtime_ns:
+        return False
+    if entry.kind == "file" and (stamp.mode, stamp.size) != (stat.S_IFREG | entry.mode, entry.size):
+        return False
+    if known.stamps.get(path) == stamp and known.tree.entries[path] == entry:
+        return True
+    with unless_gone():
+        if entry.kind == "link":
+            name = cursor.beside(path)
+            return os.readlink(name, dir_fd=cursor.fd) == entry.target
+        with cursor.open(path) as fd:
+            digests = [(position, digest_of(data)) for position, data in blocks(fd, entry.size)]
+        return digests == [(chunk.position, chunk.digest) for chunk in entry.chunks]
+    return False
+
+
+def _create(cursor: Cursor, path: str, entry: Entry) -> None:
+    name = cursor.beside(path)
+    if entry.kind == "directory":
+        os.mkdir(name, 0o700, dir_fd=cursor.fd)
+    elif entry.kind == "link":
+        os.symlink(entry.target, name, dir_fd=cursor.fd)
+    elif entry.kind == "file":
+        with cursor.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+            os.ftruncate(fd, entry.size)
+
+
+def _fill(cursor: Cursor, new: Entries, packs: Packs) -> None:
+    """Writes the blocks in the order that they are stored, so that each pack is read once."""
+    pieces = [(path, chunk) for path, entry in new.items() for chunk in entry.chunks]
+    pieces.sort(key=lambda piece: (piece[1].pack, piece[1].offset))
+    data = packs.read(chunk for _, chunk in pieces)
+    for path, run in groupby(pieces, lambda piece: piece[0]):
+        with cursor.open(path, os.O_WRONLY) as fd:
+            for _, chunk in run:
+                block, written = next(data), 0
+                while written < len(block):
+                    written += os.pwrite(fd, block[written:], chunk.position + written)
+
+
+def _link(cursor: Cursor, root: Path, new: Entries) -> None:
+    for path, entry in new.items():
+        if entry.kind == "hardlink":
+            name = cursor.beside(path)
+            with Cursor(root, WRITE) as source:
+                original = source.beside(entry.target)
+                os.link(original, name, src_dir_fd=source.fd, dst_dir_fd=cursor.fd, follow_symlinks=False)
+
+
+def _finish(cursor: Cursor, path: str, entry: Entry, owner: Owner) -> Stamp:
+    """Sets the owner, mode and time. This comes last, since filling a file or a folder moves its time."""
+    name = cursor.beside(path)
+    if owner:
+        os.chown(name, *owner, dir_fd=cursor.fd, follow_symlinks=False)
+    if entry.kind != "link":
+        with cursor.open(path) as fd:
+            os.fchmod(fd, entry.mode)
+    os.utime(name, ns=(entry.mtime_ns, entry.mtime_ns), dir_fd=cursor.fd, follow_symlinks=False)
+    return Stamp.of(os.lstat(name, dir_fd=cursor.fd))

@@ -1,0 +1,77 @@
+"""The objects seam on S3."""
+
+import re
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+from obstore.exceptions import BaseError
+from obstore.store import S3Store
+
+from delphi_agent.errors import Unavailable
+from delphi_agent.settings.schema import Settings
+
+
+class S3Objects:
+    def __init__(self, bucket: str, settings: Settings) -> None:
+        options: dict[str, Any] = {
+            "access_key_id": settings.s3_access_key,
+            "secret_access_key": settings.s3_secret_key,
+            "region": settings.s3_region,
+            **_addressing(settings, bucket),
+        }
+        with _translated():
+            self._store = S3Store(
+                bucket,
+                client_options={"allow_http": True, "connect_timeout": "3s", "timeout": "30s"},
+                # The default retries for three minutes; a caller should hear of an outage in seconds.
+                retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=10)},
+                **{name: value for name, value in options.items() if value},
+            )
+
+    def put(self, folder: str, name: str, data: bytes | bytearray) -> None:
+        with _translated():
+            self._store.put(f"{folder}/{name}", data, use_multipart=False)
+
+    def get(self, folder: str, name: str, start: int, end: int) -> memoryview:
+        with _translated():
+            return memoryview(self._store.get_range(f"{folder}/{name}", start=start, end=end))
+
+    def names(self, folder: str) -> list[str]:
+        with _translated():
+            return [found["path"].rpartition("/")[2] for page in self._store.list(folder) for found in page]
+
+    def copy(self, source: str, target: str, names: Collection[str]) -> None:
+        with _translated(), ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda name: self._store.copy(f"{source}/{name}", f"{target}/{name}"), names))
+
+    def delete(self, folder: str, names: Collection[str]) -> None:
+        with _translated():
+            self._store.delete([f"{folder}/{name}" for name in names])
+
+
+def _addressing(settings: Settings, bucket: str) -> dict[str, Any]:
+    """Whether the bucket goes in the host name or in the path. An IP address can only take the path."""
+    if not settings.s3_endpoint:
+        return {"virtual_hosted_style_request": not settings.s3_path_style and "." not in bucket}
+    url = urlsplit(settings.s3_endpoint.rstrip("/"))
+    if settings.s3_path_style or re.fullmatch(r"[\d.]+|[^.]+", url.hostname or ""):
+        return {"endpoint": url.geturl()}
+    return {
+        "endpoint": url._replace(netloc=f"{bucket}.{url.netloc}").geturl(),
+        "virtual_hosted_style_request": True,
+    }
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (BaseError, OSError) as error:
+        # The full text names the endpoint and the bucket, which are for the log and not for tenants.
+        text = str(error)
+        cause = re.search(r"<Code>(\w+)</Code>", text) or re.search(r"status code: ([\w ]+)", text)
+        raise Unavailable(f"S3 failed: {cause[1] if cause else 'it could not be reached'}") from error

@@ -1,0 +1,144 @@
+"""One run's working copy of a workspace."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from delphi_agent.errors import DelphiError, TooLarge
+from delphi_agent.tasks import uninterrupted
+from delphi_agent.workspace.cache import Directories, Directory, Trees
+from delphi_agent.workspace.capture import capture
+from delphi_agent.workspace.restore import restore
+from delphi_agent.workspace.threads import in_thread
+from delphi_agent.workspace.tree import Snapshot
+
+__all__ = ["Snapshot", "SnapshotError", "Workspace", "WorkspaceFull"]
+
+
+class SnapshotError(Exception):
+    """The files could not be stored or restored. The message gives the cause."""
+
+
+class WorkspaceFull(SnapshotError):
+    """The files are over the limit, and nothing was stored. `revert` lets the session go on."""
+
+
+class Workspace:
+    """Any call may be cancelled: the last snapshot then stays what it was, and the next call carries on."""
+
+    def __init__(
+        self,
+        trees: Trees,
+        directories: Directories,
+        key: str,
+        snapshot: str | None,
+        limit: int,
+        is_scratch: bool = False,
+    ) -> None:
+        self.lock = asyncio.Lock()  # the runtime holds it from a changing call's start to its commit
+        self.limit = limit
+        self.owner = directories.owner
+        self._trees = trees
+        self._directories = directories
+        self._key = key
+        self._snapshot = snapshot
+        self._is_scratch = is_scratch
+        self._closed = False
+        self._busy = asyncio.Lock()
+        self._directory: Directory | None = None
+        self._restored = False  # a directory that is only half restored must never be snapshotted
+        self._measured = True  # whether the cache can trust the last snapshot for the directory's size
+
+    async def path(self) -> Path:
+        """The directory, restored on first use. Raises `SnapshotError` if that fails."""
+        if self._directory and self._restored:
+            return self._directory.path
+        async with self._busy:
+            if self._directory and self._restored:
+                return self._directory.path
+            return await self._restore()
+
+    async def snapshot(self) -> Snapshot:
+        """Stores what changed since the last snapshot."""
+        async with self._busy:
+            directory = self._directory
+            if not directory or not self._restored or self._is_scratch:
+                return Snapshot(self._snapshot, [])
+            if self._snapshot is None and _is_empty(directory.path):
+                return Snapshot(None, [])
+            self._measured = False
+            packs = self._trees.packs(self._key)
+            with _translated("stored"):
+                directory.known, snapshot = await in_thread(
+                    lambda: capture(directory.path, directory.known, packs, self.limit)
+                )
+            self._snapshot, self._measured = snapshot.id, True
+            return snapshot
+
+    async def revert(self) -> None:
+        """Puts the directory back to the last snapshot, in place. Stop what writes to it first."""
+        async with self._busy:
+            if self._directory:
+                await self._restore()
+
+    async def scratch_copy(self) -> "Workspace":
+        """A copy of the last snapshot, made on first use. It is never stored, and is removed on close."""
+        return Workspace(self._trees, self._directories, self._key, self._snapshot, self.limit, True)
+
+    async def close(self) -> None:
+        """Gives the directory back to the cache. Nothing may still be writing to it."""
+        self._closed = True
+        if self._busy.locked():
+            await uninterrupted(self._release())
+        else:
+            await self._release()
+
+    async def _release(self) -> None:
+        async with self._busy:
+            directory, self._directory = self._directory, None
+            if not directory:
+                return
+            if self._snapshot and self._restored and self._measured and not self._is_scratch:
+                self._trees.keep(self._key, directory.known.tree)
+                self._directories.give_back(self._key, directory)
+            else:
+                self._directories.discard(directory)
+
+    async def _restore(self) -> Path:
+        if self._closed:
+            raise SnapshotError("The workspace is closed, since its run has ended")
+        self._restored = False
+        with _translated("restored"):
+            if not self._directory and not self._is_scratch:
+                self._directory = self._directories.take(self._key)
+            is_new = not self._directory
+            directory = self._directory = self._directory or self._directories.create()
+            if self._snapshot or not is_new:
+                tree = directory.known.tree
+                if tree.id != self._snapshot:
+                    tree = await self._trees.get(self._key, self._snapshot)
+                packs = self._trees.packs(self._key)
+                directory.known = await in_thread(
+                    lambda: restore(directory.path, directory.known, tree, packs, self.owner)
+                )
+        self._restored = self._measured = True
+        return directory.path
+
+
+def _is_empty(path: Path) -> bool:
+    with suppress(OSError), os.scandir(path) as listing:
+        return next(listing, None) is None
+    return False
+
+
+@contextmanager
+def _translated(action: str) -> Iterator[None]:
+    try:
+        yield
+    except TooLarge as error:
+        raise WorkspaceFull(error.message) from error
+    except (DelphiError, OSError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error.message
+        raise SnapshotError(f"The workspace could not be {action}: {cause}") from error
