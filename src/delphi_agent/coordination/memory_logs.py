@@ -82,6 +82,7 @@ class MemoryLogs:
             if envelope is not shared:
                 shared = envelope
                 size += len(envelope)
+            data = memoryview(data).tobytes()  # orjson's own result keeps 4 KB, however short it is
             events.append(_new_tuple(Event, (last_id, kind, run_id, envelope, data)))
         self._last_id = last_id
         log.events += events
@@ -117,11 +118,12 @@ class MemoryLogs:
         return log.events if log else []
 
     def _evict(self) -> None:
-        # The log just written is spared. One that a run holds keeps its end, so that the run can go on.
+        # The log just written is spared. One that a run holds is only halved, so that the run can go on.
         for _ in range(len(self._logs) - 1):
             name = next(iter(self._logs))
             if self._in_use(name):
-                self._size -= self._logs[name].trim(0)
+                log = self._logs[name]
+                self._size -= log.trim(log.size // 2)
                 self._logs.move_to_end(name)
             else:
                 self.drop(name)

@@ -1,0 +1,46 @@
+"""The Lua scripts in lua/, each put together with the limits and the shared parts that it names."""
+
+import re
+from hashlib import sha1
+from importlib.resources import files
+from typing import NamedTuple
+
+from delphi_agent.coordination import limits
+
+FORMAT = "v1"  # the field name of every stream entry
+
+_CONSTANTS = f"""
+local FORMAT, LOG_AGE_MS, RATE_WINDOW_MS = '{FORMAT}', '{limits.LOG_AGE_MS}', '{limits.RATE_WINDOW_MS}'
+local LOG_BYTES, LOG_TRIMMED_BYTES = {limits.LOG_BYTES}, {limits.LOG_TRIMMED_BYTES}
+local PAGE_BYTES = {limits.PAGE_BYTES}
+"""
+
+
+class Script(NamedTuple):
+    sha: str
+    source: str
+
+
+def _text(name: str) -> str:
+    return (files("delphi_agent.coordination") / "lua" / f"{name}.lua").read_text("utf-8")
+
+
+def _load(name: str) -> Script:
+    body = _text(name)
+    uses = re.match("-- uses: (.*)", body)
+    source = "".join([_CONSTANTS, *map(_text, uses[1].split() if uses else []), body])
+    return Script(sha1(source.encode(), usedforsecurity=False).hexdigest(), source)
+
+
+ACQUIRE = _load("acquire")
+RENEW = _load("renew")
+RELEASE = _load("release")
+APPEND = _load("append")
+ANNOUNCE = _load("announce")
+FINISH = _load("finish")
+READ = _load("read")
+THROTTLE = _load("throttle")
+REGISTER = _load("register")
+OFFER = _load("offer")
+RECLAIM = _load("reclaim")
+ACKNOWLEDGE = _load("acknowledge")
