@@ -42,7 +42,7 @@ def read_dotenv(path: Path, environment: Mapping[str, str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for line in parse_stream(io.StringIO(_text(path))):
         source = line.original.string
-        if line.error:
+        if line.error or (line.key and line.value is None):
             number = line.original.line + source.removesuffix(source.lstrip()).count("\n")
             raise ConfigError(f"{path}, line {number}: write NAME=value, and close every quote")
         if line.key is None:

@@ -96,7 +96,7 @@ def load_settings(
             {**values, "pi": _merge(section, pi or {}), "environ": environ, **flags}
         )
     except ValidationError as error:
-        raise ConfigError("; ".join(_problems(error, sources, path if section else None))) from None
+        raise ConfigError("; ".join(_problems(error, sources, None if section is None else path))) from None
 
 
 def check_exposure(settings: Settings) -> None:

@@ -15,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from delphi_agent.errors import BadRequest
+from delphi_agent.llm.catalog import BUILTIN_MODELS, ModelCatalog
 from delphi_agent.llm.models import Model, Section
 from delphi_agent.settings.values import (
     AbsolutePath,
@@ -41,8 +43,14 @@ Origin = Annotated[
     matching(r"\*|[a-z][a-z+-]*://[^/?#*\s]+", "* or origins such as https://app.example.com"),
 ]
 MongoUri = Annotated[str, matching(r"mongodb(\+srv)?://\S+", "a mongodb:// or mongodb+srv:// URI")]
-RedisUrl = Annotated[str, matching(r"(rediss?|unix)://\S+", "a redis://, rediss:// or unix:// URL")]
-Bucket = Annotated[str, matching(r"file:///.+|[\w.-]+", "a bucket's name or a file:/// URL")]
+RedisUrl = Annotated[
+    str,
+    matching(
+        r"rediss?://([^/?#\s]*@)?([\w.-]+|\[[\w:.]+\])(:\d{1,5})?(/\d*)?(\?\S*)?|unix://\S+",
+        "a redis://, rediss:// or unix:// URL, with any password percent-encoded",
+    ),
+]
+Bucket = Annotated[str, matching(r"file://.+|(s3://)?\w[\w.-]*(/.*)?", "a bucket's name or a file:// URL")]
 JwtAlgorithm = Literal[
     "HS256", "HS384", "HS512", "RS256", "RS384", "RS512", "PS256", "PS384", "PS512",
     "ES256", "ES384", "ES512", "EdDSA",
@@ -173,6 +181,14 @@ class FileSettings(Part):
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
+        self.models = self.models or list(BUILTIN_MODELS)
+        catalog = ModelCatalog(self.models, self.defaults.provider, self.defaults.model_id)
+        for name, agent in self.agents.items():
+            try:
+                catalog.find(agent.provider, agent.model_id)
+                catalog.find(None, agent.fallback_model_id)
+            except BadRequest as error:
+                raise ValueError(f"agents.{name}: {error}") from None
         if self.defaults.agent and self.defaults.agent not in self.agents:
             raise ValueError(f"defaults.agent names {self.defaults.agent}, which is not under agents")
         return self

@@ -1,0 +1,198 @@
+"""The tools of an agent's MCP servers."""
+
+import asyncio
+import base64
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import orjson
+from pydantic_core import to_json
+
+from delphi_agent.agent.tools import Arguments, Category, Output, Tool
+from delphi_agent.llm.messages import Image
+from delphi_agent.settings.schema import McpServer
+from delphi_agent.tasks import cancel_all
+from delphi_agent.tools.context import ToolContext
+from delphi_agent.tools.images import load_image
+from delphi_agent.tools.names import legal_name
+
+if TYPE_CHECKING:
+    from mcp import types
+
+    from delphi_agent.tools.mcp_client import McpClient
+
+log = logging.getLogger(__name__)
+
+FRESH_SECONDS = 60  # an older listing is still used, and fetched again in the background
+RETRY_SECONDS = 5  # the same, after a failure
+FIRST_WAIT_SECONDS = 10  # how long runs wait for a server's first listing; it may have to start
+RETRY_WAIT_SECONDS = 1  # and for each later attempt, while there has been none
+MAX_IMAGES = 8
+
+
+class McpServers:
+    """One for each agent in a process. Nothing is started or imported before the first `tools()`."""
+
+    def __init__(self, servers: Mapping[str, McpServer]) -> None:
+        self._servers = [_Server(name, servers[name]) for name in sorted(servers)]
+
+    async def tools(self) -> list[Tool[ToolContext]]:
+        """By name. Never raises: a server that is down keeps the tools that it last listed."""
+        for server in self._servers:
+            server.refresh()
+        found: dict[str, Tool[ToolContext]] = {}
+        for server in self._servers:
+            for tool in await server.tools():
+                # Servers a and a_b could both give a_b_c. A changed name would dodge the rule written for it.
+                found.setdefault(tool.name, tool)
+        return [found[name] for name in sorted(found)]
+
+    async def close(self) -> None:
+        await asyncio.gather(*(server.close() for server in self._servers))
+
+
+class _Server:
+    def __init__(self, name: str, settings: McpServer) -> None:
+        self._name = name
+        self._settings = settings
+        self._client: McpClient | None = None
+        self._listed: dict[str, tuple[types.Tool, Tool[ToolContext] | None]] | None = None
+        self._listing: asyncio.Task[None] | None = None
+        self._stale_at = self._wait_until = 0.0
+
+    def refresh(self) -> None:
+        now = time.monotonic()
+        if not self._listing or (self._listing.done() and now >= self._stale_at):
+            self._wait_until = now + (RETRY_WAIT_SECONDS if self._listing else FIRST_WAIT_SECONDS)
+            self._listing = asyncio.create_task(self._list(), name=f"mcp {self._name}")
+
+    async def tools(self) -> list[Tool[ToolContext]]:
+        if self._listed is None and self._listing and (wait := self._wait_until - time.monotonic()) > 0:
+            await asyncio.wait([self._listing], timeout=wait)
+        return [tool for _, tool in (self._listed or {}).values() if tool]
+
+    async def close(self) -> None:
+        await cancel_all([self._listing] if self._listing else [])
+        if self._client:
+            await self._client.close()
+
+    async def _list(self) -> None:
+        try:
+            self._client = client = self._client or await asyncio.to_thread(self._new_client)
+            self._listed = await asyncio.to_thread(self._convert, client, await client.list_tools())
+        except Exception as error:
+            log.warning("The tools of the MCP server %s were not listed: %s", self._name, error)
+            self._stale_at = time.monotonic() + RETRY_SECONDS
+        else:
+            self._stale_at = time.monotonic() + FRESH_SECONDS
+
+    def _new_client(self) -> "McpClient":
+        from delphi_agent.tools.mcp_client import McpClient  # half a second, so not on the loop
+
+        return McpClient(self._name, self._settings)
+
+    def _convert(
+        self, client: "McpClient", listing: "list[types.Tool]"
+    ) -> "dict[str, tuple[types.Tool, Tool[ToolContext] | None]]":
+        """An unchanged tool stays the same object, which keeps prompts stable and its faults logged once."""
+        before = self._listed or {}
+        return {
+            listed.name: (
+                known
+                if (known := before.get(listed.name)) and known[0] == listed
+                else (listed, self._tool(client, listed))
+            )
+            for listed in listing
+        }
+
+    def _tool(self, client: "McpClient", listed: "types.Tool") -> Tool[ToolContext] | None:
+        try:
+            _check_schema(listed.input_schema)
+        except ValueError as error:
+            log.warning("The tool %r of the MCP server %s is left out: %s", listed.name, self._name, error)
+            return None
+
+        async def run(arguments: Arguments, context: ToolContext) -> Output:
+            return await _output(await client.call_tool(listed.name, arguments, context), context.images)
+
+        read_only = bool(listed.annotations and listed.annotations.read_only_hint)
+        return Tool(
+            name=legal_name(f"{self._name}_{listed.name}"),
+            description=listed.description or listed.title or listed.name,
+            parameters={"properties": {}} | listed.input_schema,  # OpenAI refuses an object without them
+            run=run,
+            category=Category.READONLY if read_only else Category.MUTATING,
+            parallel=read_only,
+        )
+
+
+def _check_schema(schema: dict[str, Any]) -> None:
+    """A provider would refuse every request that offers a broken schema.
+
+    This is laxer than the check for a caller's schema: real servers use patterns that we cannot run.
+    """
+    from jsonschema import Draft202012Validator, validators
+
+    from delphi_agent.agent import schemas
+
+    if schema.get("type") != "object":
+        raise ValueError("its input schema must be of type object")
+    with schemas.guarded():
+        draft = validators.validator_for(schema, default=Draft202012Validator)
+        if fault := next(draft(draft.META_SCHEMA).iter_errors(schema), None):
+            raise ValueError(f"its input schema is invalid at {fault.json_path}")
+        loaded = schemas.load(orjson.dumps(schema))
+        for reference in _references(schema):
+            loaded.resolve(reference)
+
+
+def _references(part: Any) -> Iterator[str]:
+    if isinstance(part, dict) and isinstance(part.get("$ref"), str):
+        yield part["$ref"]
+    for child in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
+        yield from _references(child)
+
+
+async def _output(result: "types.CallToolResult", sees_images: bool) -> Output:
+    lines, images = [], []
+    for block in result.content:
+        if block.type == "text":
+            lines.append(block.text)
+        elif block.type == "resource_link":
+            lines.append(f"[Resource {block.name}: {block.uri}]")
+        elif block.type == "resource":
+            resource = block.resource
+            lines.append(getattr(resource, "text", f"[Binary resource left out: {resource.uri}]"))
+        elif block.type == "audio":
+            lines.append("[Audio left out.]")
+        elif not sees_images:
+            lines.append("[Image left out: this model cannot see images.]")
+        elif len(images) == MAX_IMAGES:
+            lines.append(f"[Image left out: a result may hold {MAX_IMAGES}.]")
+        else:
+            try:
+                images.append(await asyncio.to_thread(_image, block.data))
+                lines.append(f"[Image {len(images)}]")
+            except ValueError as error:
+                lines.append(f"[Image left out: {error}.]")
+    if result.structured_content is not None and not _repeats(lines, result.structured_content):
+        lines.append(to_json(result.structured_content).decode())
+    return Output("\n".join(lines) or "(no output)", result.is_error, images)
+
+
+def _repeats(lines: list[str], structured: Any) -> bool:
+    """Most servers send their structured result as text too, but some send only a summary."""
+    if isinstance(structured, dict) and list(structured) == ["result"] and lines:
+        return True  # the SDK's wrapper around a plain value or a list, which it has also sent as text
+    for line in lines:
+        with suppress(ValueError):
+            if line == structured or orjson.loads(line) == structured:
+                return True
+    return False
+
+
+def _image(data: str) -> Image:
+    return load_image(base64.b64decode(data))
