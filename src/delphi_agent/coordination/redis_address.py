@@ -36,7 +36,7 @@ def parse_url(url: str) -> Address:
         database = int(options.get("db") or (not local and parts.path.strip("/")) or 0)
     except ValueError:
         raise malformed from None
-    if parts.scheme not in ("redis", "rediss", "unix") or not host or parts.fragment:
+    if parts.scheme not in ("redis", "rediss", "unix") or not host or "@" in parts.query + parts.fragment:
         raise malformed
     if options.keys() - _OPTIONS:
         raise ConfigError(f"The Redis URL takes only these options: {', '.join(sorted(_OPTIONS))}.")
