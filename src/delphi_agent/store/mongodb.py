@@ -57,10 +57,10 @@ INDEXES = {
 
 
 @contextmanager
-def reaching(seconds: float = PATIENCE) -> Iterator[None]:
+def reaching(seconds: float | None = None) -> Iterator[None]:
     """Bounds the calls and translates their errors, without the driver's text, which may quote the URI."""
     try:
-        with pymongo.timeout(seconds):
+        with pymongo.timeout(seconds or PATIENCE):
             yield
     except DocumentTooLarge:
         raise TooLarge("The request is too large for MongoDB.") from None

@@ -43,6 +43,7 @@ class SqliteStore:
         writes, self._points, self._pages, self._reports = (Connection(self.path) for _ in range(4))
         await writes.read("PRAGMA synchronous = FULL")
         await writes.read("PRAGMA cache_spill = OFF")  # only COMMIT writes to the disk
+        await writes.read("PRAGMA secure_delete = FAST")  # some builds rewrite every freed page
         await writes.read(f"PRAGMA journal_size_limit = {16 << 20}")
         self._writer = Writer(writes)
         self._is_open = True

@@ -22,6 +22,8 @@ T = TypeVar("T")
 Values = Sequence[Any] | Mapping[str, Any]
 Job = Callable[["Connection"], Awaitable[T]]
 
+LATE = 0.006  # seconds; just past the interval at which Python itself switches threads
+
 
 def unavailable(error: sqlite3.Error) -> Unavailable:
     return Unavailable(f"The SQLite store is unavailable: {error}.")
@@ -36,6 +38,14 @@ def settle(future: asyncio.Future[Any], outcome: Any) -> None:
         future.set_result(outcome)
 
 
+def make_way(future: asyncio.Future[Any], waited: float) -> None:
+    """Hands the GIL to a late thread. A loop that never idles takes it back too fast for one to wake."""
+    if not future.done():
+        time.sleep(0.00005)
+        delay = min(waited / 4, 0.02)
+        future.get_loop().call_later(delay, make_way, future, waited + delay)
+
+
 class Connection:
     """A connection, with a thread for its slow calls. Waking that costs far less than an executor does."""
 
@@ -48,8 +58,10 @@ class Connection:
         if not self._thread:
             self._thread = threading.Thread(target=self._serve, name="sqlite", daemon=True)
             self._thread.start()
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[T] = loop.create_future()
         self._calls.put((future, call, args))
+        loop.call_later(LATE, make_way, future, LATE)
         return future
 
     def _serve(self) -> None:

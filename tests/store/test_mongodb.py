@@ -1,0 +1,150 @@
+"""What is particular to the MongoDB store."""
+
+import asyncio
+import traceback
+from urllib.parse import urlsplit
+
+import pytest
+from pymongo import ReadPreference
+
+from delphi_agent.errors import ConfigError, TooLarge, Unavailable
+from delphi_agent.store import mongodb
+from delphi_agent.store.base import Write
+from delphi_agent.store.mongodb import MongoStore
+from delphi_agent.tasks import cancel_all
+from tests.store.samples import a_run, a_session, a_state, an_audit_row, an_entry
+
+PASSWORD = "hunter2"
+
+
+class Link:
+    """A TCP relay to the server, which a test can cut or freeze."""
+
+    def __init__(self, uri):
+        self.target, self.port, self.relays = urlsplit(uri), 0, []
+        self.flowing = asyncio.Event()
+
+    async def mend(self):
+        self.flowing.set()
+        self.server = await asyncio.start_server(self.relay, "127.0.0.1", self.port)
+        self.port = self.server.sockets[0].getsockname()[1]
+
+    async def cut(self):
+        self.server.close()
+        await cancel_all(self.relays)
+
+    async def relay(self, reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(self.target.hostname, self.target.port)
+        self.relays += map(
+            asyncio.create_task, (self.pump(reader, far_writer), self.pump(far_reader, writer))
+        )
+
+    async def pump(self, reader, writer):
+        try:
+            while data := await reader.read(65536):
+                await self.flowing.wait()
+                writer.write(data)
+        finally:
+            writer.close()
+
+
+@pytest.fixture
+async def link(mongodb_uri):
+    link = Link(mongodb_uri)
+    await link.mend()
+    yield link
+    await link.cut()
+
+
+@pytest.fixture
+async def store(mongodb_uri, database, opened):
+    return await opened(MongoStore(f"{mongodb_uri}/{database.name}"))
+
+
+def test_a_uri_needs_no_database_and_cannot_weaken_commits():
+    db = MongoStore("mongodb://127.0.0.1/?w=0&readPreference=secondary")._db
+    assert (db.name, db.read_preference) == ("delphi", ReadPreference.PRIMARY)
+    assert db.sessions.write_concern.document == {"w": "majority", "j": True}
+
+
+@pytest.mark.parametrize(
+    "form", ["http://u:{}@h", "mongodb://u:{}", "mongodb://u:{}/x@h", "mongodb://u:{}@@h"]
+)
+def test_a_bad_uri_is_refused_without_its_password(form):
+    with pytest.raises(ConfigError, match="MONGODB_URI is not valid") as refusal:
+        MongoStore(form.format(PASSWORD))
+    assert PASSWORD not in "".join(traceback.format_exception(refusal.value))
+
+
+async def test_a_wrong_password_is_named_but_not_shown(mongodb_uri, opened):
+    with pytest.raises(ConfigError, match="check the user and password") as refusal:
+        await opened(MongoStore(mongodb_uri.replace("//", f"//user-1:{PASSWORD}@")))
+    assert PASSWORD not in "".join(traceback.format_exception(refusal.value))
+
+
+@pytest.mark.parametrize(("collection", "found"), [("meta", "2"), ("sessions", "unknown")])
+async def test_another_format_is_refused_and_left_alone(
+    mongodb_uri, empty_database, opened, collection, found
+):
+    empty_database[collection].insert_one({"_id": "store", "format": 2})
+    with pytest.raises(ConfigError, match=f"has store format {found}, and this version reads format 1"):
+        await opened(MongoStore(f"{mongodb_uri}/{empty_database.name}"))
+    assert empty_database.list_collection_names() == [collection]
+
+
+async def test_a_record_too_large_for_a_document_changes_nothing(store):
+    session = a_session()
+    with pytest.raises(TooLarge, match="16 MB"):
+        await store.commit(Write(session, entries=[an_entry(1), an_entry(2, "é" * 8_100_000)]))
+    assert await store.entries(session.key, 9, 9) == []
+    assert await store.commit(Write(session))
+
+
+@pytest.mark.parametrize("fault", ["cut", "frozen"])
+async def test_an_outage_is_reported_and_passes(link, database, opened, monkeypatch, fault):
+    store = await opened(MongoStore(f"mongodb://127.0.0.1:{link.port}/{database.name}"))
+    session = a_session()
+    await store.commit(Write(session))
+    await link.cut() if fault == "cut" else link.flowing.clear()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mongodb, "PATIENCE", 0.3)
+        calls = [
+            store.ping(),
+            store.commit(Write(session, entries=[an_entry(1)])),
+            store.session("acme", "s"),
+            store.due(0),
+            store.usage("acme", "2026-01-01", "2026-12-31"),
+        ]
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    assert [type(outcome) for outcome in outcomes] == [Unavailable] * 5
+
+    await link.mend() if fault == "cut" else link.flowing.set()
+    assert await store.commit(Write(session))
+    assert (await store.session("acme", "s")).version == 2
+
+
+async def test_a_page_reads_only_its_own_documents(store, database):
+    sessions = [
+        a_session(f"s{n}", updated_at=n, user_id=f"user-{n % 3}", project_key=f"p{n % 4}") for n in range(24)
+    ]
+    first = sessions[0]
+    first.active = a_state()
+    await asyncio.gather(*(store.commit(Write(session)) for session in sessions))
+    entries, runs = [an_entry(n) for n in range(9)], [a_run(first, f"run-{n}") for n in range(9)]
+    await store.commit(Write(first, entries, runs, audit=[an_audit_row(f"a{n}", n) for n in range(9)]))
+
+    database.command("profile", 2)
+    await store.due(0)
+    for user, project in [(None, None), ("user-1", None), (None, "p1")]:
+        await store.sessions("acme", user, project, (12, "s12"), 2)
+    await store.entries(first.key, 5, 2)
+    await store.runs(first.key, "run-5", 2)
+    await store.audit("acme", 0, 99, "a5", 2)
+    database.command("profile", 0)
+    queries = list(database.system.profile.find({"op": "query"}))
+    database.system.profile.drop()
+    assert [query["nreturned"] for query in queries] == [1, 2, 2, 2, 2, 2, 1, 2]
+    for query in queries:
+        assert query["docsExamined"] <= query["nreturned"] + 1, query["command"]
+        assert "hasSortStage" not in query, query["command"]
