@@ -1,6 +1,7 @@
 # What the scripts share. Sourced, not run.
 
 ROOT=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
+VENV=$ROOT/.venv
 
 say() { echo "$*" >&2; }
 
@@ -25,4 +26,43 @@ need() {
     local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
     "${apt[@]}" update </dev/null >&2 || say "Going on with the package lists as they are"
     "${apt[@]}" install -y --no-install-recommends "${missing[@]}" </dev/null >/dev/null
+}
+
+# Installs what the agent's tools run, where it can. The server starts without them, and says what is missing.
+set_up_programs() {
+    local missing=()
+    [[ $(uname) != Linux ]] || command -v bwrap >/dev/null || missing+=(bubblewrap)
+    [[ -x $VENV/bin/rg ]] || command -v rg >/dev/null || missing+=(ripgrep)
+    ((${#missing[@]} == 0)) || need "${missing[@]}" || say "Going on without: ${missing[*]}"
+}
+
+find_python() {
+    local python
+    for python in python3 python3.{14,13,12,11}; do
+        "$python" -c 'import sys; assert sys.version_info >= (3, 11); print(sys.executable)' 2>/dev/null && return
+    done
+    return 1
+}
+
+# Makes .venv and installs the project in it, with the extras in $1, such as "[dev]".
+# Does nothing if neither the requirements nor the checkout's place have changed.
+set_up_python() {
+    local extras=${1-} wanted python install
+    wanted="$ROOT $(cat "$ROOT/pyproject.toml" "$ROOT/constraints.txt" | cksum)"
+    [[ -x $VENV/bin/python && $(cat "$VENV/installed$extras" 2>/dev/null) == "$wanted" ]] && return
+
+    say "Installing the project in $VENV"
+    if uv --version >/dev/null 2>&1; then
+        [[ -x $VENV/bin/python ]] || uv venv -q --allow-existing --python "$(find_python || echo '>=3.11')" "$VENV"
+        install=(uv pip install --python "$VENV/bin/python" --compile-bytecode)
+    else
+        if ! "$VENV/bin/python" -m pip --version >/dev/null 2>&1; then
+            python=$(find_python) || die "Delphi Agent needs Python 3.11 or later: install it, or uv."
+            "$python" -c 'import ensurepip' 2>/dev/null || need python3-venv
+            "$python" -m venv "$VENV"
+        fi
+        install=("$VENV/bin/python" -m pip install --disable-pip-version-check)
+    fi
+    (cd "$ROOT" && "${install[@]}" -q -c constraints.txt -e ".$extras" >&2)
+    echo "$wanted" | tee "$VENV/installed" >"$VENV/installed$extras"
 }
