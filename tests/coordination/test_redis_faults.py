@@ -131,7 +131,7 @@ async def test_a_full_or_read_only_server_is_unavailable(join, server):
 
 
 async def test_passwords_users_and_databases(tmp_path, opened):
-    user = ["--user", "user-1", "on", ">own", "~test:*", "&test:*", "+@all"]
+    user = ["--user", "user-1", "on", ">own", "~test:*", "resetchannels", "&test:*", "+@all"]
     with RedisServer(tmp_path, *user, password="p@ss/wörd") as server:
 
         def connect(login, path=""):
