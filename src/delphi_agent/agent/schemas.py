@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 import orjson
-from jsonschema import Draft3Validator, Draft202012Validator, SchemaError, ValidationError, validators
+from jsonschema import Draft3Validator, Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
 from pydantic_core import SchemaError as PatternError
 from pydantic_core import SchemaValidator, core_schema
@@ -24,7 +24,7 @@ from referencing.jsonschema import specification_with
 Json = dict[str, Any]
 Errors = Iterator[ValidationError]
 
-MAX_CPU_SECONDS = 0.5
+MAX_CPU_SECONDS = 0.3
 MAX_SUBSCHEMAS = 500
 
 _deadline: ContextVar[float] = ContextVar("deadline")
@@ -35,15 +35,11 @@ class Schema:
 
     def __init__(self, source: bytes) -> None:
         self.root = orjson.loads(source)
-        named = isinstance(self.root.get("$schema"), str)
-        draft: Any = validators.validator_for(self.root if named else {}, default=Draft202012Validator)
-        self._draft: Any = Draft202012Validator if draft is Draft3Validator else draft
-        self._specification = specification_with(self._draft.META_SCHEMA["$schema"])
+        draft = _draft(self.root)
+        self._specification = specification_with(draft.META_SCHEMA["$schema"])
         self._parts = list(self._walk(self.root))
-        for part in self._parts:
-            part.pop("$schema", None)  # it would switch jsonschema back to its own keywords
         self._resolver = Registry[Any]().resolver_with_root(self._specification.create_resource(self.root))
-        self._validator = _safe_class(self._draft)(self.root, registry=Registry())
+        self._validator = _safe_class(draft)(self.root, registry=Registry())
 
     def resolve(self, reference: str) -> Any:
         tick()
@@ -58,10 +54,6 @@ class Schema:
     def check(self) -> None:
         if len(self._parts) > MAX_SUBSCHEMAS:
             raise ValueError(f"it has more than {MAX_SUBSCHEMAS} parts")
-        try:
-            self._draft.check_schema(self.root, format_checker=None)
-        except SchemaError as error:
-            raise ValueError(_describe(error)) from None
         keywords = {keyword for part in self._parts for keyword in part}
         if found := keywords & {"$dynamicRef", "$recursiveRef"}:
             raise ValueError(f"{found.pop()} is not supported; use $ref")
@@ -122,6 +114,10 @@ load = lru_cache(maxsize=256)(Schema)
 @lru_cache(maxsize=256)
 def check(source: bytes) -> None:
     """Callers send the same schemas with every request, so a pass is remembered."""
+    root = orjson.loads(source)
+    draft = _draft(root)
+    if error := next(_safe_class(draft)(draft.META_SCHEMA).iter_errors(root), None):
+        raise ValueError(_describe(error))
     load(source).check()
 
 
@@ -146,11 +142,17 @@ def tick() -> None:
         raise ValueError("checking takes too long: the schema is too complex or the value too large")
 
 
-def _describe(error: ValidationError | SchemaError) -> str:
-    cause = best_match([error])  # type: ignore[list-item]
+def _describe(error: ValidationError) -> str:
+    cause = best_match([error])
     message = cause.message if len(cause.message) <= 300 else f"{cause.message[:100]}…{cause.message[-200:]}"
     path = cause.json_path.removeprefix("$").removeprefix(".")[:200]
     return f"{path}: {message}" if path else message
+
+
+def _draft(root: Json) -> Any:
+    named = isinstance(root.get("$schema"), str)
+    draft: Any = validators.validator_for(root if named else {}, default=Draft202012Validator)
+    return Draft202012Validator if draft is Draft3Validator else draft
 
 
 @cache
@@ -169,7 +171,17 @@ def _safe_class(draft: Any) -> Any:
         "uniqueItems": _unique_items,
     }
     extend: Any = validators.extend
-    return extend(draft, {name: timed(keyword) for name, keyword in keywords.items()})
+    safe = extend(draft, {name: timed(keyword) for name, keyword in keywords.items()})
+    evolve = safe.evolve
+
+    def stay_safe(validator: Any, *, schema: Any, **changes: Any) -> Any:
+        """A `$schema` on the way would switch jsonschema back to its own keywords."""
+        if isinstance(schema, dict) and "$schema" in schema:
+            schema = {name: value for name, value in schema.items() if name != "$schema"}
+        return evolve(validator, schema=schema, **changes)
+
+    safe.evolve = stay_safe
+    return safe
 
 
 @lru_cache(maxsize=128)

@@ -15,8 +15,8 @@ _DEEPSEEK = Model(
     max_tokens=262_144,
 )
 _CLAUDE = Model(
-    id="claude-sonnet-5",
-    name="Claude Sonnet 5",
+    id="claude-sonnet-5-5",
+    name="Claude Sonnet 5.5",
     provider="anthropic",
     api="anthropic-messages",
     base_url="https://api.anthropic.com",
@@ -26,14 +26,15 @@ _CLAUDE = Model(
     thinking="adaptive",
 )
 _GPT = Model(
-    id="gpt-5.2",
-    name="GPT-5.2",
+    id="gpt-5.6-terra",
+    name="GPT-5.6 Terra",
     provider="openai",
     api="openai-completions",
     base_url="https://api.openai.com/v1",
-    context_window=272_000,  # the most that it takes as input
+    context_window=900_000,  # its million, less room for the output
     max_tokens=64_000,
     images=True,
+    effort="none",  # with any other, Chat Completions refuses tools
 )
 
 # None has prices: those change, and a wrong cost is worse than none.
@@ -41,9 +42,9 @@ BUILTIN_MODELS = [
     _DEEPSEEK,
     _DEEPSEEK.model_copy(update={"id": "deepseek-flash", "name": "DeepSeek Flash", "images": True}),
     _CLAUDE,
-    _CLAUDE.model_copy(update={"id": "claude-opus-5", "name": "Claude Opus 5"}),
+    _CLAUDE.model_copy(update={"id": "claude-opus-5-5", "name": "Claude Opus 5.5"}),
     _GPT,
-    _GPT.model_copy(update={"id": "gpt-5-mini", "name": "GPT-5 mini"}),
+    _GPT.model_copy(update={"id": "gpt-5.6-sol", "name": "GPT-5.6 Sol"}),
 ]
 
 

@@ -80,7 +80,8 @@ class Http:
             failure = ModelError(f"the connection to {url.host} failed: {cause}", "retry")
         # Providers and gateways echo credentials in their errors.
         message = str(failure)
-        for secret in (self.key(model), *model.headers.values(), url.password, proxy and proxy.password):
+        tokens = [value.rpartition(" ")[2] for value in model.headers.values()]
+        for secret in (self.key(model), *tokens, url.password, proxy and proxy.password):
             if isinstance(secret, str) and len(secret) >= 6:
                 message = message.replace(secret, "***")
         message = f"{model.provider}/{model.id}: {message[:_MAX_ERROR_CHARACTERS]}"

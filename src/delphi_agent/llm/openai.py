@@ -119,7 +119,7 @@ def _assistant(message: AssistantMessage, deepseek: bool) -> Json:
         encoded["reasoning_content"] = thinking
     elif signature in _THINKING_FIELDS:
         encoded[signature] = thinking
-    elif signature:
+    elif signature and signature.startswith("["):
         encoded["reasoning_details"] = orjson.Fragment(signature)
     return encoded
 
@@ -147,7 +147,7 @@ class _Decoder:
             else:
                 self._delta(delta)
         if reason := choice.get("finish_reason"):
-            self._count(event.get("x_groq", {}).get("usage"))
+            self._count((event.get("x_groq") or {}).get("usage"))
             self._stop(reason)
 
     def sign(self) -> None:
@@ -180,7 +180,7 @@ class _Decoder:
         index, id = fragment.get("index"), str(fragment.get("id") or "")
         name, arguments = function.get("name") or "", function.get("arguments") or ""
         call = self._calls.get(id) if index is None and id in self._calls else self._calls.get(index)
-        if call is None or (name and self._calls.get(id) is not call and _is_over(call, id, arguments)):
+        if call is None or (name and self._calls.get(id) is not call and _is_over(call, id, name, arguments)):
             call = self._reply.call(name, id=id)
             if id:
                 self._calls[id] = call
@@ -213,11 +213,13 @@ class _Decoder:
             raise ModelError(f"the provider gave up on the reply ({reason})", "retry")
 
 
-def _is_over(call: Draft, id: str, arguments: Any) -> bool:
+def _is_over(call: Draft, id: str, name: str, arguments: Any) -> bool:
     """Whether a fragment that names a tool starts a new call, though its index is that of `call`.
 
     Some servers give every call the same index or none. Others repeat the name or change the id midway.
     """
+    if call.name and name != call.name:
+        return True
     if not call.parts:
         return bool(id)
     if not id and not str(arguments).startswith("{"):

@@ -1,0 +1,140 @@
+import orjson
+import pytest
+
+from delphi_agent.llm.messages import AssistantMessage, Image, Text, ToolCall, ToolResult, Usage
+from delphi_agent.llm.models import Model
+from delphi_agent.llm.openai import build_body
+from delphi_agent.llm.provider import ModelError, Request
+
+API = "openai-completions"
+
+
+def chunk(finish=None, **delta):
+    return {"choices": [{"delta": delta, "finish_reason": finish}]}
+
+
+def piece(arguments, name=None, **fields):
+    return chunk(tool_calls=[{"function": {"name": name, "arguments": arguments}, **fields}])
+
+
+def body(*messages, provider="test", **fields):
+    model = Model(id="m", provider=provider, api=API, **fields)
+    return orjson.loads(orjson.dumps(build_body(Request(model, "", messages, [], 99))))
+
+
+A, B = '{"n":1}', '{"n":2}'
+DIALECTS = {
+    "interleaved": [
+        piece("", "f", index=0, id="a"),
+        piece("", "f", index=1, id="b"),
+        piece(A, index=0),
+        piece(B, index=1),
+    ],
+    "no index": [piece(A, "f", id="a"), piece('{"n"', "f", id="b"), piece(":2}")],
+    "index always 0": [piece(A, "f", index=0, id="a"), piece(B, "f", index=0, id="b")],
+    "no id or index": [piece(A, "f"), piece(B, "f")],
+    "one id for all": [piece(A, "f", index=0, id="a"), piece(B, "f", index=1, id="a")],
+    "empty later ids": [piece("", "f", index=0, id="a"), piece(A, index=0, id=""), piece(B, "f", index=1)],
+    "changing ids": [
+        piece('{"n"', "f", index=0, id="a"),
+        piece(":1}", "f", index=0, id="z"),
+        piece(B, "f", index=1),
+    ],
+    "repeated name": [piece(A, "f", index=0, id="a"), piece("", "f", index=0), piece(B, "f", index=1)],
+    "late name": [piece("", index=0, id="a"), piece(A, "f", index=0), piece(B, "f", index=1)],
+    "arguments as objects": [piece({"n": 1}, "f", id="a"), piece({"n": 2}, "f", id="b")],
+}
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+async def test_calls_are_assembled(wire, dialect):
+    message = await wire.events(API, *DIALECTS[dialect], chunk("stop"), "[DONE]")
+    assert [(call.name, call.arguments) for call in message.calls] == [("f", {"n": 1}), ("f", {"n": 2})]
+    assert len({call.id for call in message.calls} - {""}) == 2
+    assert message.stop_reason == "toolUse"
+
+
+async def test_a_broken_call_does_not_swallow_the_next(wire):
+    message = await wire.events(API, piece("{oops", "f", id="a"), piece(B, "g", id="b"), "[DONE]")
+    assert [(call.name, call.malformed) for call in message.calls] == [("f", "{oops"), ("g", None)]
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+async def test_thinking_goes_back_in_the_field_it_came_in(wire, field):
+    message = await wire.events(
+        API, chunk(**{field: "h"}), chunk(**{field: "m"}), chunk("stop", content="hi")
+    )
+    assert body(message)["messages"] == [{"role": "assistant", "content": "hi", field: "hm"}]
+
+
+async def test_reasoning_details_and_call_signatures_go_back(wire):
+    text, secret = {"type": "reasoning.text", "index": 0}, {"type": "reasoning.encrypted", "data": "x"}
+    extra = {"google": {"thought_signature": "sig"}}
+    message = await wire.events(
+        API,
+        chunk(reasoning="h", reasoning_details=[{**text, "text": "h", "signature": ""}]),
+        chunk(reasoning="m", reasoning_details=[{**text, "text": "m"}]),
+        chunk(reasoning_details=[{**text, "signature": "s"}, secret]),
+        piece(A, "f", id="a", extra_content=extra),
+        "[DONE]",
+    )
+    assert wire.deltas == [("thinking_delta", "h"), ("thinking_delta", "m")]
+    [sent] = body(message)["messages"]
+    assert sent["reasoning_details"] == [{**text, "text": "hm", "signature": "s"}, secret]
+    assert sent["tool_calls"][0]["extra_content"] == extra
+
+
+async def test_content_may_be_a_list_of_parts(wire):
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}
+    message = await wire.events(API, chunk(content=[thought, {"type": "text", "text": "4"}]), "[DONE]")
+    assert wire.deltas == [("thinking_delta", "hm"), ("message_delta", "4")]
+    assert body(message)["messages"] == [{"role": "assistant", "content": "4"}]
+
+
+@pytest.mark.parametrize(
+    ("extra", "output", "cached"),
+    [
+        ({"prompt_tokens_details": {"cached_tokens": 6}}, 4, 6),
+        ({"prompt_cache_hit_tokens": 6, "prompt_tokens_details": None}, 4, 6),
+        ({"total_tokens": 35}, 25, 0),
+        ({"completion_tokens": -1, "total_tokens": 1e30}, 0, 0),
+    ],
+)
+async def test_usage(wire, extra, output, cached):
+    usage = {"prompt_tokens": 10, "completion_tokens": 4, **extra}
+    message = await wire.events(API, chunk("stop"), {"choices": [], "usage": usage}, "[DONE]")
+    assert message.usage == Usage(input_tokens=10, output_tokens=output, cache_read_tokens=cached)
+
+
+@pytest.mark.parametrize(
+    ("events", "kind"),
+    [
+        ([chunk("content_filter")], "final"),
+        ([chunk("insufficient_system_resource")], "retry"),
+        ([chunk("stop"), {"error": {"code": 502, "message": "Upstream failed"}}], "retry"),
+    ],
+)
+async def test_a_reply_that_must_not_count_is_an_error(wire, events, kind):
+    with pytest.raises(ModelError) as caught:
+        await wire.events(API, *events, "[DONE]")
+    assert caught.value.kind == kind
+
+
+def test_the_output_limit_has_the_name_that_the_server_wants():
+    assert body()["max_tokens"] == 99
+    assert body(base_url="https://api.openai.com/v1")["max_completion_tokens"] == 99
+    assert "max_tokens" not in body(max_tokens_field="max_completion_tokens")
+
+
+def test_deepseek_always_gets_reasoning_content():
+    reply = AssistantMessage(content=[ToolCall(id="a", name="f")])
+    assert body(reply, provider="deepseek")["messages"][0]["reasoning_content"] == ""
+
+
+def test_images_of_results_follow_all_the_results():
+    *results, images = body(
+        ToolResult(tool_call_id="a", tool_name="read", content=[Image(media_type="image/png", data="QQ==")]),
+        ToolResult(tool_call_id="b", tool_name="read", content=[Text(text="gone")], is_error=True),
+    )["messages"]
+    assert [result["content"] for result in results] == ["The image follows.", "Error: gone"]
+    assert images["content"] == [{"type": "image_url", "image_url": {"url": "data:image/png;base64,QQ=="}}]
