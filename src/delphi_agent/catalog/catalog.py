@@ -15,6 +15,7 @@ from delphi_agent.catalog.documents import Problem
 from delphi_agent.catalog.resources import RESOURCES_MOUNT, Resource, find_resources
 from delphi_agent.catalog.skills import SKILLS_MOUNT, Skill
 from delphi_agent.catalog.templates import Template, find_templates, followed_by
+from delphi_agent.errors import Unavailable
 from delphi_agent.settings.schema import Settings
 from delphi_agent.tasks import uninterrupted
 
@@ -117,7 +118,10 @@ class Catalog:
             if view.mounts is None:
                 mounts = {}
                 for mount, items in wanted.items():
-                    mounts[mount] = await asyncio.to_thread(self._copies.make, items)
+                    try:
+                        mounts[mount] = await asyncio.to_thread(self._copies.make, items)
+                    except OSError as error:
+                        raise Unavailable(f"{mount} could not be prepared: {error.strerror}") from error
                     self._last_used[mounts[mount]] = time.monotonic()
                 view.mounts = mounts
             return view.mounts

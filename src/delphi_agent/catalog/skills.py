@@ -11,8 +11,9 @@ from typing import Any
 import orjson
 from pydantic import Field
 
+from delphi_agent.agent.arguments import check_schema
 from delphi_agent.catalog.documents import Document, read_document
-from delphi_agent.data import Record, nested_deeper, parse_json
+from delphi_agent.data import Record, parse_json
 
 SKILLS_MOUNT = "/skills"
 MAX_DESCRIPTION = 1024
@@ -99,20 +100,15 @@ def _args_schema(document: Document) -> dict[str, Any] | None:
     written = document.fields.get("args_schema")
     if written is None:
         return None
-    from jsonschema import Draft7Validator, SchemaError
-
     try:
         if not isinstance(written, str):
             written = orjson.dumps(document.typed("args_schema"), option=orjson.OPT_NON_STR_KEYS)
-        schema = parse_json(written)
+        schema: dict[str, Any] = parse_json(written)
+        check_schema(schema)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"args_schema is not valid JSON: {error}") from None
-    if not isinstance(schema, dict) or schema.get("type", "object") != "object" or nested_deeper(schema, 40):
-        raise ValueError("args_schema must be the JSON Schema of an object, at most 40 levels deep")
-    try:
-        Draft7Validator.check_schema(schema)
-    except SchemaError as error:
-        raise ValueError(f"args_schema is not a JSON Schema: {error.json_path}: {error.message}") from None
+        raise ValueError(f"args_schema is not a usable JSON Schema: {error}") from None
+    if schema.get("type", "object") != "object":
+        raise ValueError("args_schema must have the type object")
     return schema
 
 
