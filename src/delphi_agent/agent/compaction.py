@@ -11,7 +11,7 @@ from delphi_agent.llm.provider import ModelError
 Ask = Callable[[str, str], Awaitable[str]]  # a system prompt and a user text in, the model's answer out
 
 REQUEST_PIN = "compaction:request"
-_REQUEST_TITLE = "The user's latest request, word for word:"
+_REQUEST_TITLE = "The request that was being worked on at this point:"
 _TOOL_TOKENS = 500  # of one call's arguments, or of one result, in the transcript
 _MAX_PINS = 32
 _MAX_FILES = 200
