@@ -102,7 +102,7 @@ async def test_a_record_too_large_for_a_document_changes_nothing(store):
 
 @pytest.mark.parametrize("fault", ["cut", "frozen"])
 async def test_an_outage_is_reported_and_passes(link, database, opened, monkeypatch, fault):
-    store = await opened(MongoStore(f"mongodb://127.0.0.1:{link.port}/{database.name}"))
+    store = await opened(MongoStore(f"mongodb://127.0.0.1:{link.port}/{database.name}?directConnection=true"))
     session = a_session()
     await store.commit(Write(session))
     await link.cut() if fault == "cut" else link.flowing.clear()

@@ -22,7 +22,7 @@ T = TypeVar("T")
 Values = Sequence[Any] | Mapping[str, Any]
 Job = Callable[["Connection"], Awaitable[T]]
 
-LATE = 0.006  # seconds; just past the interval at which Python itself switches threads
+LATE = 0.001  # seconds after which a thread may be waiting for the GIL
 
 
 def unavailable(error: sqlite3.Error) -> Unavailable:
@@ -42,7 +42,7 @@ def make_way(future: asyncio.Future[Any], waited: float) -> None:
     """Hands the GIL to a late thread. A loop that never idles takes it back too fast for one to wake."""
     if not future.done():
         time.sleep(0.00005)
-        delay = min(waited / 4, 0.02)
+        delay = min(max(waited / 4, LATE), 0.02)
         future.get_loop().call_later(delay, make_way, future, waited + delay)
 
 
