@@ -138,3 +138,11 @@ async def test_resources(catalog, tmp_path):
     copy = (await catalog.mounts("acme"))["/resources"]
     assert sorted(str(path.relative_to(copy)) for path in copy.rglob("*")) == ["b.csv", "docs", "docs/a.md"]
     assert (copy / "b.csv").read_text() == "1,2\n"
+
+
+async def test_resource_names_may_be_any_text(catalog, tmp_path):
+    names = ["9.41\u202fAM.png", "价格\u3000表.csv"]
+    for name in [*names, os.fsdecode(b"\xff")]:
+        put(tmp_path / "resources" / name, "")
+    assert [problem.file for problem in await catalog.reload()] == ["resources/?"]
+    assert [resource.name for resource in catalog.resources] == names

@@ -40,6 +40,7 @@ def load(tmp_path, content):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace(": ", ":\xa0").replace("  ", "\xa0\xa0"),
         "\n \n" + CLEAN.replace("---\n", "---  \n", 2),
         CLEAN.replace("name:", "Name:")
         .replace("timeout_ms", "timeout-ms")

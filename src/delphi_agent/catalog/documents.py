@@ -35,11 +35,12 @@ class Problem(Record):
         """Names the file from its configured folder down, since callers should not learn host paths."""
         cause = (cause.strerror or "") if isinstance(cause, OSError) else str(cause)
         shown = str(root.name / file.relative_to(root))
-        return cls(file=_printable(shown), cause=_printable(cause), namespace=namespace)
+        return cls(file=printable(shown), cause=printable(cause), namespace=namespace)
 
 
-def _printable(text: str) -> str:
-    return text.encode(errors="replace").decode()
+def printable(text: str) -> str:
+    """With ? for control characters, and for the bytes of a file name that are not UTF-8."""
+    return re.sub(r"[\x00-\x1f\ud800-\udfff]", "?", text)
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ def read_document(file: Path) -> Document:
         raise ValueError("its frontmatter is never closed by a line of ---")
     # The blank lines keep the line numbers in errors right.
     frontmatter = "\n" * opening[0].count("\n") + text[opening.end() : closing.start()]
+    frontmatter = frontmatter.replace("\xa0", " ")  # as pasted from a web page; YAML takes it for a letter
     if len(frontmatter) > MAX_FRONTMATTER:
         raise ValueError(f"its frontmatter is larger than {MAX_FRONTMATTER >> 10} KB")
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from delphi_agent.catalog.documents import Problem
+from delphi_agent.catalog.documents import Problem, printable
 from delphi_agent.data import Record
 
 RESOURCES_MOUNT = "/resources"
@@ -26,7 +26,7 @@ def find_resources(roots: Sequence[Path], problems: list[Problem]) -> list[Resou
         for file in _files(root, problems) if root.exists() else ():
             name = file.relative_to(root).as_posix()
             try:
-                if not name.isprintable():
+                if printable(name) != name:
                     raise ValueError("its name is not printable text")
                 if not file.is_file():
                     raise ValueError("it is not a regular file")

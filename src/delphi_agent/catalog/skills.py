@@ -12,7 +12,7 @@ import orjson
 from pydantic import Field
 
 from delphi_agent.agent.arguments import check_schema
-from delphi_agent.catalog.documents import Document, read_document
+from delphi_agent.catalog.documents import Document, printable, read_document
 from delphi_agent.data import Record, parse_json
 
 SKILLS_MOUNT = "/skills"
@@ -63,7 +63,7 @@ def load_skill(file: Path) -> Skill:
     name = document.text("name") or ""
     if not re.fullmatch(r"\w[\w.-]{0,63}", name) or len(name.encode()) > 255:
         name = file.parent.name
-    if not name.isprintable():
+    if printable(name) != name:
         raise ValueError("its folder's name is not printable text")
     entrypoint = document.text("entrypoint")
     description = document.text("description") or document.first_line[:MAX_DESCRIPTION]
