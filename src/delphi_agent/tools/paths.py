@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from delphi_agent.agent.tools import ToolError
+from delphi_agent.sandbox.base import WORKSPACE
 from delphi_agent.tools.environment import Environment
 
-WORKSPACE = "/workspace"
 MAX_PATH = 4096
 MAX_STEPS = 256  # names walked for one path, those in links included
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
