@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 WORKSPACE = "/workspace"
+BIN = "/run/delphi/bin"  # programs that the server brings along
 NOBODY = 65534  # the uid and gid of commands
 NO_SANDBOX_HINT = (
     "Commands are off because no sandbox works here. Install bubblewrap (apt install bubblewrap) or Docker, "
@@ -72,6 +73,6 @@ class Backend(Protocol):
 def refuse_network(spec: SandboxSpec, backend: str) -> None:
     if spec.network != "none":
         raise SandboxError(
-            f"This agent's sandbox asks for the Docker network {spec.network!r}, but the back end is {backend}. "
+            f"This agent asks for the Docker network {spec.network!r}, but the sandbox is {backend}. "
             "Set PI_SANDBOX=docker, or remove `network` from the agent."
         )

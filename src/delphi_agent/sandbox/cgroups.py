@@ -125,7 +125,7 @@ def _own_folders(proc: Path) -> dict[str, Path]:
 
 
 def _delegate(folder: Path) -> Path:
-    """Version 2 limits a group's children only if it holds no process, so the server moves down into a leaf."""
+    """Version 2 limits a group's children only if it holds no process, so the server moves to a leaf."""
     if folder.name == SERVER_GROUP:
         return folder.parent
     if not set(CONTROLLERS) <= set((folder / "cgroup.controllers").read_text().split()):

@@ -18,7 +18,7 @@ __all__ = ["NO_SANDBOX_HINT", "choose_backend", "diagnose"]
 
 TRIAL_LIMITS = Limits(cpu_quota=100_000, memory=1 << 27, pids=32, disk=1 << 20)
 MEND_BUBBLEWRAP = (
-    "It needs bubblewrap 0.8 or later and the right to make namespaces, which containers and Ubuntu's "
+    "It needs bubblewrap 0.7 or later and the right to make namespaces, which containers and Ubuntu's "
     "AppArmor (kernel.apparmor_restrict_unprivileged_userns) may withhold."
 )
 MEND_CGROUPS = (

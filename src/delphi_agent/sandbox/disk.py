@@ -58,8 +58,10 @@ def _measure(root: Path) -> tuple[int, bool]:
 
 
 def _size_of(entry: os.DirEntry[str]) -> int:
+    """Holes don't count, and a file with several names counts once."""
     try:
         stats = entry.stat(follow_symlinks=False)
     except FileNotFoundError:
         return 0
-    return max(stats.st_size, stats.st_blocks * 512, BLOCK)
+    names = 1 if entry.is_dir(follow_symlinks=False) else max(stats.st_nlink, 1)
+    return max(stats.st_blocks * 512, BLOCK) // names

@@ -11,15 +11,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from delphi_agent.sandbox import scripts
-from delphi_agent.sandbox.base import NOBODY, WORKSPACE, Sandbox, SandboxError, SandboxSpec
+from delphi_agent.sandbox.base import BIN, NOBODY, WORKSPACE, Sandbox, SandboxError, SandboxSpec
 from delphi_agent.sandbox.cgroups import count_memory_kills
+from delphi_agent.sandbox.command import KILLED
 from delphi_agent.sandbox.leftovers import is_abandoned, new_name, sweep_scratch
 from delphi_agent.sandbox.pipes import Reader, writer_of
 from delphi_agent.sandbox.programs import output_of, ripgrep, spawn
-from delphi_agent.sandbox.shell import ANSWER_SECONDS, KILLED, ShellSandbox
+from delphi_agent.sandbox.shell import ANSWER_SECONDS, ShellSandbox
 
 LABEL = "delphi.sandbox"
-BIN = "/run/delphi/bin"
 MEMORY_EVENTS = "/sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control"
 # Docker closes the output when the process that it started ends, which would kill background processes.
 LINGER = "exec >&- 2>&-; while kill -0 -- -$!; do sleep 1; done"

@@ -4,14 +4,13 @@ import asyncio
 import os
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 
 from delphi_agent.sandbox import scripts
-from delphi_agent.sandbox.base import WORKSPACE, Sandbox, SandboxError, SandboxSpec, refuse_network
+from delphi_agent.sandbox.base import WORKSPACE, Sandbox, SandboxSpec, refuse_network
+from delphi_agent.sandbox.command import Command
 from delphi_agent.sandbox.leftovers import sweep_scratch
 from delphi_agent.sandbox.programs import SYSTEM_PATH, ripgrep, spawn
 from delphi_agent.sandbox.shell import ANSWER_SECONDS, ShellSandbox
-from delphi_agent.tasks import uninterrupted
 
 
 class HostBackend:
@@ -41,17 +40,14 @@ class HostSandbox(ShellSandbox):
             self.process.kill()
             self.process.wait()
 
-    async def started(self, group: int) -> None:
-        await self.ask(f"groups[{group}]=1")
+    async def started(self, command: Command) -> None:
+        await self.ask(f"forget_empty_groups; groups[{command.group}]=1")
 
     async def run(
         self, argv: Sequence[str], on_output: Callable[[bytes], None], env: Mapping[str, str] | None = None
     ) -> int:
-        try:
-            return await super().run([self._on_host(argument) for argument in argv], on_output, env)
-        finally:
-            with suppress(SandboxError):
-                await uninterrupted(self.ask("forget_empty_groups"))
+        env = {name: self._on_host(value) for name, value in (env or {}).items()}
+        return await super().run([self._on_host(argument) for argument in argv], on_output, env)
 
     def _on_host(self, argument: str) -> str:
         """Nothing is mounted here, so an argument such as /skills/a/run.sh is given its real path."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -25,10 +26,11 @@ class Reader(asyncio.StreamReader):
         return await cls.of(os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0))
 
     async def number(self) -> int | None:
-        """The next line that holds a number, or None at the end."""
-        while line := await self.readline():
-            if line.strip().isdigit():
-                return int(line)
+        """The next line that holds a number, past any warnings of the shell. None if there is none."""
+        with suppress(ValueError):  # an endless line, from a command that has found the pipe
+            for _ in range(20):
+                if (line := await self.readline()).strip().isdigit():
+                    return int(line)
         return None
 
     def close(self) -> None:

@@ -20,8 +20,13 @@ kill_all() {
   if [ $$ = 1 ]; then kill -9 -1; else for group in ${!groups[@]}; do kill -9 -- -$group; done; fi
 }
 has_tasks() {
-  local tasks=(/proc/[0-9]*/task/*)
-  [ $$ = 1 ] && [ ${#tasks[@]} -ge $1 ]
+  [ $$ = 1 ] && tasks=(/proc/[0-9]*/task/*) && [ ${#tasks[@]} -ge $1 ]
+}
+kill_crowd() {
+  has_tasks $1 && { kill_all; true; }
+}
+is_busy() {
+  has_tasks 2 || { forget_empty_groups; [ ${#groups[@]} != 0 ]; }
 }
 trap kill_all EXIT
 exec 2>/dev/null
@@ -33,8 +38,8 @@ done
 """
 
 
-def keeper(bash: str = "bash") -> list[str]:
-    return [bash, "--norc", "-c", KEEPER]
+def keeper() -> list[str]:
+    return ["bash", "--norc", "-c", KEEPER]
 
 
 def command(argv: Sequence[str], env: Mapping[str, str], folder: str, limits: Limits, setup: str) -> str:
@@ -42,8 +47,10 @@ def command(argv: Sequence[str], env: Mapping[str, str], folder: str, limits: Li
 
     stderr gets two lines: the id of the group, and then the exit status.
     """
+    folder = shlex.quote(folder)
     variables = shlex.join(f"{name}={value}" for name, value in {"HOME": "/tmp", **env}.items())
     # The shell that waits survives a `pkill bash`, and the kernel takes a command first when memory runs out.
+    # The chmod undoes a `chmod 0 .`, after which no command could start.
     return f"""
 trap : HUP INT TERM
 set -m
@@ -52,7 +59,8 @@ set -m
   ulimit -c 0 -f {-(-limits.disk // 1024)}
   {setup}
   export LANG=C.UTF-8 {variables}
-  cd {shlex.quote(folder)} && exec -- {shlex.join(argv)}
+  [ -x {folder} ] || chmod u+rwx {folder}
+  cd {folder} && exec -- {shlex.join(argv)}
 ) </dev/null 2>&1 &
 echo $! >&2
 set +m

@@ -1,4 +1,4 @@
-"""What all back ends share: a keeper shell that holds the sandbox open, and the life of a command in it."""
+"""What all back ends share: a keeper shell that holds the sandbox open, and the commands that run in it."""
 
 import asyncio
 import shlex
@@ -7,31 +7,20 @@ import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Self
 
 from delphi_agent.sandbox import scripts
 from delphi_agent.sandbox.base import WORKSPACE, SandboxError, SandboxSpec
+from delphi_agent.sandbox.command import Command
 from delphi_agent.sandbox.disk import DiskMeter
 from delphi_agent.sandbox.leftovers import Scratch
 from delphi_agent.sandbox.pipes import Reader, writer_of
 from delphi_agent.tasks import cancel_all, uninterrupted
 
-KILLED = 128 + signal.SIGKILL
-CHUNK = 1 << 16
-ANSWER_SECONDS = 10  # a keeper that takes longer is given up, with its sandbox
 START_SECONDS = 60
-DRAIN_SECONDS = 3  # the longest that a talkative background process holds up its call
+ANSWER_SECONDS = 10  # a keeper that takes longer is given up, with its sandbox
+KILL_SECONDS = 2  # likewise, for a command that does not report its death
 DISK_CHECK_SECONDS = 0.1
-
-
-@dataclass
-class Command:
-    output: Reader
-    report: Reader
-    on_output: Callable[[bytes], None] | None  # None once its call is over
-    group: int | None = None
-    received: int = 0
 
 
 class ShellSandbox(ABC):
@@ -47,11 +36,15 @@ class ShellSandbox(ABC):
 
     def __init__(self, spec: SandboxSpec) -> None:
         self.spec = spec
+        self._connected = False
         self._asking = asyncio.Lock()
         self._closing: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._commands: list[Command] = []
+        self._fifos = 0
+        self._running = 0
+        self._watching = False
         self._notices: list[str] = []
-        self._commands = 0
         self._memory_kills = 0
 
     @abstractmethod
@@ -62,8 +55,8 @@ class ShellSandbox(ABC):
     def end(self) -> None:
         """Returns when the keeper, whose input is closed, and all else inside are gone. Runs in a thread."""
 
-    async def started(self, group: int) -> None:  # noqa: B027
-        """Hears of each command's process group."""
+    async def started(self, command: Command) -> None:  # noqa: B027
+        """Hears of each command once it has a process group."""
 
     async def memory_kills(self, status: int) -> int:
         """How many processes the kernel has killed for memory so far. Asked after each command."""
@@ -77,17 +70,16 @@ class ShellSandbox(ABC):
         try:
             await uninterrupted(self._connect())
             async with asyncio.timeout(START_SECONDS):
-                if await self._answers.number() is None:
-                    complaint = (await self._complaints.read()).decode(errors="replace").strip()
-                    raise SandboxError(f"The sandbox did not start: {complaint}")
-        except BaseException as error:
-            if hasattr(self, "_requests"):
-                await self.close()
-            if isinstance(error, TimeoutError):
-                raise SandboxError(f"The sandbox did not start in {START_SECONDS} s.") from None
+                if await self._answers.number() is not None:
+                    return self
+                complaint = (await self._complaints.read()).decode(errors="replace").strip()
+        except OSError as error:
+            complaint = str(error) or f"no answer in {START_SECONDS} s"
+        except asyncio.CancelledError:
+            await self.close()
             raise
-        self.background(self._watch_disk())
-        return self
+        await self.close()
+        raise SandboxError(f"The sandbox did not start: {complaint}")
 
     async def run(
         self, argv: Sequence[str], on_output: Callable[[bytes], None], env: Mapping[str, str] | None = None
@@ -95,31 +87,29 @@ class ShellSandbox(ABC):
         script = scripts.command(argv, env or {}, self.folder, self.spec.limits, self.setup)
         if "\0" in script:
             raise SandboxError("A command cannot hold a NUL character. Write it as an escape: printf '\\0'.")
-        starting = asyncio.ensure_future(self._start(script, on_output))
+        starting = asyncio.create_task(self._start(script, on_output))
+        self._running += 1
         try:
-            command, pump = await asyncio.shield(starting)
-            status = await command.report.number()
+            command = await asyncio.shield(starting)
+            status = await command.wait()
+            await command.drain(self.silence)
         except asyncio.CancelledError:
             await uninterrupted(self._kill(starting))
             raise
-        try:
-            await self._drain(command, pump)
         finally:
-            command.on_output = None
-        status = KILLED if status is None else status
+            self._running -= 1
         for notice in await self._limits_hit(status):
             on_output(f"\n[{notice}]\n".encode())
         return status
 
     async def close(self) -> None:
-        self._closing = self._closing or asyncio.create_task(self._close())
-        await uninterrupted(asyncio.wait([self._closing]))
-        self._closing.result()
+        if self._connected:
+            await uninterrupted(self._closed())
 
     async def dispatch(self, script: str) -> tuple[Reader, Reader]:
         """Starts a command's script, and gives its stdout and stderr."""
-        self._commands += 1
-        names = f"{self._commands}.output", f"{self._commands}.report"
+        self._fifos += 1
+        names = f"{self._fifos}.output", f"{self._fifos}.report"
         output, report = [await Reader.of_new_fifo(self.scratch.path / name) for name in names]
         stdout, stderr = (shlex.quote(f"{self.pipes}/{name}") for name in names)
         try:
@@ -140,106 +130,96 @@ class ShellSandbox(ABC):
                     async with asyncio.timeout(ANSWER_SECONDS):
                         if (status := await self._answers.number()) is not None:
                             return status == 0
-        self._closing = self._closing or asyncio.create_task(self._close())
+        self._begin_closing()
         raise SandboxError("The sandbox has stopped. The next command gets a new one, with an empty /tmp.")
 
-    def background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def background(self, work: Coroutine[Any, Any, None]) -> None:
         """Runs `work` until it ends or the sandbox closes."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return task
 
     async def _connect(self) -> None:
         def prepare() -> None:
+            self._disk = DiskMeter(self.spec.workspace, self.spec.limits.disk)
             self.scratch = Scratch()
             try:
-                self._disk = DiskMeter(self.spec.workspace, self.spec.limits.disk)
                 self.process = self.launch()
-            except (OSError, SandboxError) as error:
+            except Exception:
                 self.scratch.remove()
-                raise SandboxError(f"The sandbox did not start: {error}") from error
+                raise
 
         await asyncio.to_thread(prepare)
         self._answers = await Reader.of(self.process.stdout)
         self._complaints = await Reader.of(self.process.stderr)
         self._requests = await writer_of(self.process.stdin)
+        self._connected = True
+
+    def _begin_closing(self) -> asyncio.Task[None]:
+        self._closing = self._closing or asyncio.create_task(self._close())
+        return self._closing
+
+    async def _closed(self) -> None:
+        await self._begin_closing()
 
     async def _close(self) -> None:
         def end() -> None:
-            try:
-                self.end()
-            finally:
-                self.scratch.remove()
+            self.end()
+            self.scratch.remove()
 
         if not self._requests.is_closing():
             self._requests.abort()
-        try:
-            await asyncio.to_thread(end)
-        finally:
-            self._answers.close()
-            self._complaints.close()
-            await cancel_all(self._tasks)
+        await asyncio.to_thread(end)
+        self._answers.close()
+        self._complaints.close()
+        await cancel_all(self._tasks)
+        for command in self._commands:
+            await command.close()
 
-    async def _start(
-        self, script: str, on_output: Callable[[bytes], None]
-    ) -> tuple[Command, asyncio.Task[None]]:
-        # A fork bomb outlives its call, and would leave no room for any later command.
+    async def _start(self, script: str, on_output: Callable[[bytes], None]) -> Command:
+        await self._make_room()
+        try:
+            command = Command(*await self.dispatch(script), on_output)
+        except OSError as error:
+            raise SandboxError(f"The command could not be started: {error.strerror}.") from error
+        self._commands.append(command)
+        if not self._watching:
+            self._watching = True
+            self.background(self._watch_disk())
+        if not await command.started():
+            raise SandboxError("The command could not be started: the sandbox was stopped or is full.")
+        await self.started(command)
+        return command
+
+    async def _make_room(self) -> None:
+        """A fork bomb outlives its call, and would leave no room for any later command."""
         pids = self.spec.limits.pids
-        if await self.ask(f"has_tasks {pids - pids // 8} && {{ kill_all; true; }}"):
+        half = max(2, pids // 2)
+        crowd = max(half, pids - max(8, pids // 8))
+        if await self.ask(f"kill_crowd {crowd}"):
             self._notices.append(f"Background processes were killed: they had reached the limit of {pids}.")
-            while await self.ask(f"has_tasks {max(2, pids // 2)} && {{ kill_all; true; }}"):
+            while await self.ask(f"kill_crowd {half}"):
                 await asyncio.sleep(0.01)
-        command = Command(*await self.dispatch(script), on_output)
-        pump = self.background(self._pump(command))
-        command.group = await command.report.number()
-        if command.group:
-            await self.started(command.group)
-        return command, pump
 
-    async def _pump(self, command: Command) -> None:
-        """Reads on after the call, so that a background process is not killed by a broken pipe."""
+    async def _kill(self, starting: asyncio.Task[Command]) -> None:
         try:
-            while chunk := await command.output.read(CHUNK):
-                command.received += len(chunk)
-                if command.on_output is None:
-                    await asyncio.sleep(0.01)
-                    continue
-                command.on_output(chunk)
-                if len(chunk) == CHUNK:
-                    await asyncio.sleep(0.001)  # endless output must not take the server's core
-        finally:
-            command.output.close()
-
-    async def _drain(self, command: Command, pump: asyncio.Task[None]) -> None:
-        """Waits for the end of the output, or for silence if a background process holds it open."""
-        for _ in range(round(DRAIN_SECONDS / self.silence)):
-            received = command.received
-            await asyncio.wait([pump], timeout=self.silence)
-            if pump.done() or command.received == received:
-                return
-
-    async def _kill(self, starting: "asyncio.Future[tuple[Command, asyncio.Task[None]]]") -> None:
-        try:
-            async with asyncio.timeout(ANSWER_SECONDS):
-                command, pump = await asyncio.shield(starting)
-                if command.group:
-                    await self.ask(f"kill -9 -- -{command.group}")
-                    await command.report.number()
-                await asyncio.wait([pump], timeout=self.silence)
-                command.on_output = None
+            async with asyncio.timeout(KILL_SECONDS):
+                command = await asyncio.shield(starting)
+                await self.ask(f"kill -9 -- -{command.group}")
+                await command.wait()
+            await command.drain(self.silence, longest=self.silence)
         except (SandboxError, TimeoutError):
             await self.close()
             await cancel_all([starting])
 
     async def _limits_hit(self, status: int) -> list[str]:
-        limits = self.spec.limits
         if self.alive:
             await uninterrupted(self._enforce_disk_limit())
-            kills = await self.memory_kills(status)
-            if kills > self._memory_kills:
-                self._memory_kills = kills
-                self._notices.append(f"A process was killed: the memory limit is {_size(limits.memory)}.")
+        if self.alive and (kills := await self.memory_kills(status)) > self._memory_kills:
+            self._memory_kills = kills
+            self._notices.append(
+                f"A process was killed: the memory limit is {_size(self.spec.limits.memory)}."
+            )
         if status == 128 + signal.SIGXFSZ:
             self._notices.append(self._disk_notice)
         notices, self._notices = self._notices, []
@@ -250,9 +230,12 @@ class ShellSandbox(ABC):
         return f"Stopped at the workspace's disk limit of {_size(self.spec.limits.disk)}. Delete some files."
 
     async def _watch_disk(self) -> None:
-        while self.alive:
-            await asyncio.sleep(DISK_CHECK_SECONDS)
-            await self._enforce_disk_limit()
+        """Lasts while anything runs, so that an idle sandbox costs nothing."""
+        with suppress(SandboxError):
+            while self._running or await self.ask("is_busy") or self._running:
+                await asyncio.sleep(DISK_CHECK_SECONDS)
+                await self._enforce_disk_limit()
+        self._watching = False
 
     async def _enforce_disk_limit(self) -> None:
         with suppress(SandboxError):
@@ -262,4 +245,4 @@ class ShellSandbox(ABC):
 
 
 def _size(size: int) -> str:
-    return f"{size / (1 << 20):.4g} MB"
+    return f"{size / (1 << 20):g} MB"

@@ -59,7 +59,7 @@ class Environment:
             if self._sandbox and self._sandbox.alive:
                 return self._sandbox
             workspace = await self.workspace.path()
-            return await uninterrupted(self._start(self.backend, workspace))
+            return await self._start(self.backend, workspace)
 
     async def stop(self) -> None:
         """Kills every command and background process."""
@@ -78,7 +78,8 @@ class Environment:
     async def _start(self, backend: Backend, workspace: Path) -> Sandbox:
         if self._sandbox:
             await self._sandbox.close()
-        self._outputs = self._outputs or await asyncio.to_thread(Scratch)
+        if not self._outputs:
+            await uninterrupted(asyncio.to_thread(self._make_outputs))
         spec = SandboxSpec(workspace, self.limits, await self.mounts(), self._image, self._network)
         try:
             self._sandbox = await backend.start(spec)
@@ -86,6 +87,9 @@ class Environment:
             raise ToolError(str(error)) from error
         self.started = True
         return self._sandbox
+
+    def _make_outputs(self) -> None:
+        self._outputs = Scratch()
 
     async def _stop(self) -> None:
         async with self._lock:
