@@ -82,8 +82,8 @@ def load_settings(
         if variable in layer and setting not in flags
     }
     values: dict[str, Any] = {setting: environ[variable].strip() for setting, variable in sources.items()}
-    if "redis_url" not in flags:
-        values["redis_url"] = _redis_url(sources.get("redis_url"), environ)
+    if "redis_url" in sources:
+        values["redis_url"] = _redis_url(sources["redis_url"], environ)
 
     named = config or environ.get("PI_CONFIG")
     path = Path(named or "delphi.yaml").expanduser()
@@ -108,12 +108,7 @@ def check_exposure(settings: Settings) -> None:
         )
 
 
-def _redis_url(variable: str | None, environ: Mapping[str, str]) -> str | None:
-    if variable is None:
-        for name in ("REDIS_PORT", "REDIS_PASSWORD"):
-            if name in environ:
-                raise ConfigError(f"{name} needs REDIS_HOST; set that, or unset {name}")
-        return None
+def _redis_url(variable: str, environ: Mapping[str, str]) -> str:
     url = environ[variable].strip()
     if variable == "REDIS_HOST":
         host, port = url.strip("[]"), environ.get("REDIS_PORT", "6379").strip()

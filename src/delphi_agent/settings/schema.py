@@ -1,12 +1,14 @@
 """Every setting and its default. `Settings` holds the variables, and `Settings.pi` the settings file."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -15,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from delphi_agent.agent.tools import Category
 from delphi_agent.errors import BadRequest
 from delphi_agent.llm.catalog import BUILTIN_MODELS, ModelCatalog
 from delphi_agent.llm.models import Model, Section
@@ -34,7 +37,7 @@ Access = Literal["allow", "ask", "deny"]
 Overridable = Literal["systemPrompt", "provider", "modelId", "tools", "outputSchema"]
 CpuQuota = Annotated[int, Field(ge=1000)]  # microseconds per 100 ms; the kernel takes no less
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-ToolPattern = Annotated[str, matching(r"[A-Za-z0-9_*?\[\]!-]+", "a tool's name, a glob or a category")]
+ToolPattern = Annotated[str, matching(r"[A-Za-z0-9_*?\[\]!-]+", "a tool's name or a glob")]
 HeaderName = Annotated[str, matching(r"[A-Za-z0-9_-]+", "a header's name")]
 HeaderValue = Annotated[Word, matching(r"[!-~]([ -~]*[!-~])?", "printable ASCII with no space at either end")]
 Origin = Annotated[
@@ -63,7 +66,31 @@ def _enough_memory(size: int) -> int:
     return size
 
 
+def _tidy(section: type[Section], given: Any) -> Any:
+    """`max_turns` from Python replaces `max-turns` from the file, and a key with no value is unset."""
+    if not isinstance(given, dict):
+        return {} if given is None else given
+    return {
+        key.replace("_", "-"): value
+        for key, value in given.items()
+        if value is not None or key.replace("-", "_") not in section.model_fields
+    }
+
+
+def _category_or_pattern(rule: str) -> str:
+    return rule.upper() if rule.upper() in Category.__members__ else rule
+
+
+def _no_category(rule: str) -> str:
+    if rule in Category.__members__:  # it would match nothing, and so deny nothing
+        raise ValueError("an agent's rules take names and globs; categories go in a quota's deny-tools")
+    return rule
+
+
 Memory = Annotated[Size, AfterValidator(_enough_memory)]
+DenyRule = Annotated[ToolPattern, AfterValidator(_category_or_pattern)]
+AgentRule = Annotated[ToolPattern, AfterValidator(_no_category)]
+ListedModel = Annotated[Model, BeforeValidator(partial(_tidy, Model))]
 
 
 class Part(Section):
@@ -71,15 +98,8 @@ class Part(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, given: Any) -> Any:
-        """`max_turns` from Python replaces `max-turns` from the file, and a key with no value is unset."""
-        if not isinstance(given, dict):
-            return {} if given is None else given
-        return {
-            key.replace("_", "-"): value
-            for key, value in given.items()
-            if value is not None or key.replace("-", "_") not in cls.model_fields
-        }
+    def _tidied(cls, given: Any) -> Any:
+        return _tidy(cls, given)
 
 
 class Quota(Part):
@@ -92,7 +112,7 @@ class Quota(Part):
     pids_limit: PositiveInt = 256
     workspace_limit: Annotated[Size, Field(gt=0)] = 2 << 30
     rpm: PositiveInt = 600
-    deny_tools: CommaList[ToolPattern] = Field(default_factory=list)
+    deny_tools: CommaList[DenyRule] = Field(default_factory=list)
     share_sessions: bool = False
 
     def over(self, base: "Quota") -> "Quota":
@@ -150,7 +170,7 @@ class AgentSettings(Part):
     fallback_model_id: str | None = None
     tenants: CommaList[Name] | None = None  # default: all
     overridable: CommaList[Overridable] = Field(default_factory=list)
-    tools: dict[ToolPattern, Lower[Access]] | None = None  # unlisted tools are denied. Default: allow all
+    tools: dict[AgentRule, Lower[Access]] | None = None  # unlisted tools are denied. Default: allow all
     mcp_servers: dict[Name, McpServer] = Field(default_factory=dict)
     sandbox: AgentSandbox = Field(default_factory=AgentSandbox)
     limits: AgentLimits = Field(default_factory=AgentLimits)
@@ -169,7 +189,7 @@ class Resources(Part):
 
 
 class FileSettings(Part):
-    models: list[Model] = Field(default_factory=list)  # empty: the built-in list
+    models: list[ListedModel] = Field(default_factory=list)  # empty: the built-in list
     defaults: Defaults = Field(default_factory=Defaults)
     api_keys: CommaList[Annotated[str, matching(r"\w+", "a variable's name, not its value")]] = Field(
         default_factory=list

@@ -1,6 +1,7 @@
 """Checks a JSON Web Token against a secret or the issuer's published keys."""
 
 import asyncio
+import base64
 import logging
 import math
 import time
@@ -32,6 +33,8 @@ class TokenVerifier:
         default = ["HS256"] if settings.jwt_secret else ["RS256", "ES256"]
         self._algorithms: list[str] = [*(settings.jwt_algorithms or default)]
         self._keys = KeySet(settings.jwt_jwks_url, self._algorithms) if settings.jwt_jwks_url else None
+        secret = base64.urlsafe_b64encode((settings.jwt_secret or "").encode()).decode()
+        self._secret = {"kty": "oct", "k": secret}
 
     async def verify(self, token: str) -> tuple[str, str, bool]:
         """The tenant, the user, and whether that is an admin."""
@@ -40,10 +43,13 @@ class TokenVerifier:
             header = jwt.get_unverified_header(token)
             if (algorithm := header.get("alg")) not in self._algorithms:
                 raise jwt.InvalidAlgorithmError(f"it must be signed with {' or '.join(self._algorithms)}")
-            key = await self._keys.find(header.get("kid"), algorithm) if self._keys else settings.jwt_secret
+            if self._keys:
+                key = await self._keys.find(header.get("kid"), algorithm)
+            else:
+                key = jwt.PyJWK(self._secret, algorithm)
             claims = jwt.decode(
                 token,
-                key or "",
+                key,
                 algorithms=[algorithm],
                 issuer=settings.jwt_issuer,
                 audience=settings.jwt_audience,

@@ -49,9 +49,9 @@ def tool(
 ) -> Tool[ToolContext] | Callable[[Function], Tool[ToolContext]]:
     """The signature gives the schema, and the docstring the description.
 
-    A parameter annotated `ToolContext` is hidden from the model and tells who is calling. The function returns
-    text, anything that pydantic can write as JSON, or an `Output`. Only a READONLY tool is parallel by default.
-    A plain function runs in a thread, which an abort cannot stop: it finishes, and its result is dropped.
+    A parameter annotated `ToolContext` is hidden from the model and tells who is calling. The function
+    returns text, anything that pydantic can write as JSON, or an `Output`. Only a READONLY tool is parallel
+    by default. A plain function runs in a thread, which an abort cannot stop: its result is dropped.
     """
     kind = Category(category.upper())
 
@@ -125,7 +125,7 @@ def _adapter(parameters: list[inspect.Parameter]) -> TypeAdapter[Arguments]:
 
     collect.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     collect.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return TypeAdapter(collect)
+    return TypeAdapter(collect)  # type: ignore[arg-type]
 
 
 async def _call(function: Function, hidden: list[str], context: ToolContext) -> Any:

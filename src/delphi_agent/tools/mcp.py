@@ -46,8 +46,9 @@ class McpServers:
         found: dict[str, Tool[ToolContext]] = {}
         for server in self._servers:
             for tool in await server.tools():
-                # Servers a and a_b could both give a_b_c. A changed name would dodge the rule written for it.
-                found.setdefault(tool.name, tool)
+                # Servers a and a_b could both give a_b_c. Renaming one would dodge the rule written for it.
+                if found.setdefault(tool.name, tool) is not tool:
+                    log.warning("Two MCP servers give the tool %s; rename one of them.", tool.name)
         return [found[name] for name in sorted(found)]
 
     async def close(self) -> None:
@@ -97,7 +98,7 @@ class _Server:
     def _convert(
         self, client: "McpClient", listing: "list[types.Tool]"
     ) -> "dict[str, tuple[types.Tool, Tool[ToolContext] | None]]":
-        """An unchanged tool stays the same object, which keeps prompts stable and its faults logged once."""
+        """An unchanged tool stays the same object, which keeps prompts byte-stable."""
         before = self._listed or {}
         return {
             listed.name: (
@@ -138,8 +139,6 @@ def _check_schema(schema: dict[str, Any]) -> None:
 
     from delphi_agent.agent import schemas
 
-    if schema.get("type") != "object":
-        raise ValueError("its input schema must be of type object")
     with schemas.guarded():
         draft = validators.validator_for(schema, default=Draft202012Validator)
         if fault := next(draft(draft.META_SCHEMA).iter_errors(schema), None):
@@ -157,7 +156,8 @@ def _references(part: Any) -> Iterator[str]:
 
 
 async def _output(result: "types.CallToolResult", sees_images: bool) -> Output:
-    lines, images = [], []
+    lines: list[str] = []
+    images: list[Image] = []
     for block in result.content:
         if block.type == "text":
             lines.append(block.text)

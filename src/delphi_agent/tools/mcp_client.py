@@ -7,7 +7,8 @@ for all callers, started again when it has ended. No call is ever sent twice.
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator, Callable
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ import anyio
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
+from mcp.shared.exceptions import ConnectionClosedError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
@@ -25,6 +26,8 @@ from delphi_agent.settings.schema import McpServer
 from delphi_agent.tasks import cancel_all
 from delphi_agent.tools.context import ToolContext
 
+log = logging.getLogger(__name__)
+
 MAX_PAGES = 100
 MAX_EVENT_BYTES = 32 << 20  # the SDK's own 1 MB is less than a screenshot
 CLOSE_SECONDS = 5
@@ -33,43 +36,35 @@ Transport = AbstractAsyncContextManager[Any]
 
 
 class Link:
-    """An open client. A task of its own holds it, since the SDK must be left by the task that entered it."""
+    """Keeps a client open until `ended` is set. The SDK must be left by the task that entered it."""
 
-    def __init__(self, transport: Callable[[asyncio.Event], Transport], mode: str, timeout: float) -> None:
-        self.ended = asyncio.Event()
-        self._opened = asyncio.Event()
-        self._client: Client | None = None
+    def __init__(self, client: Client, ended: asyncio.Event) -> None:
+        self.ended = ended
+        self._client = client
+        self._settled = asyncio.Event()
         self._error: Exception = ConnectionError()
-        self.task = asyncio.create_task(self._hold(transport, mode, timeout), name="mcp")
+        self.task = asyncio.create_task(self._hold(), name="mcp")
+        self.task.add_done_callback(lambda _: self._settled.set())
 
     async def client(self) -> Client:
-        await self._opened.wait()
-        if not self._client:
+        await self._settled.wait()
+        if self.ended.is_set():
             raise self._error
         return self._client
 
     def close(self) -> None:
         self.ended.set()
-        if not self._opened.is_set():
+        if not self._settled.is_set():
             self.task.cancel()
 
-    async def _hold(self, transport: Callable[[asyncio.Event], Transport], mode: str, timeout: float) -> None:
-        # Results go to the model as they are, so a slip in an output schema need not fail a finished call.
+    async def _hold(self) -> None:
         try:
-            async with Client(
-                transport(self.ended),
-                mode=mode,
-                cache=None,
-                validate_tool_results=False,
-                read_timeout_seconds=timeout,
-            ) as self._client:
-                self._opened.set()
+            async with self._client:
+                self._settled.set()
                 await self.ended.wait()
         except Exception as error:
             self._error = error
         finally:
-            self._client = None
-            self._opened.set()
             self.ended.set()
 
 
@@ -80,14 +75,17 @@ class McpClient:
         self._name = name
         self._server = server
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
-        self._http = httpx2.AsyncClient(timeout=server.timeout_seconds, limits=limits) if server.url else None
+        timeout = (
+            server.timeout_seconds + CLOSE_SECONDS
+        )  # only for the SDK's goodbyes; requests have their own
+        self._http = httpx2.AsyncClient(timeout=timeout, limits=limits) if server.url else None
         self._mode = "auto"  # what the last listing found out, which saves each call a round trip
         self._process: Link | None = None
         self._links: set[Link] = set()
 
     async def list_tools(self) -> list[types.Tool]:
         tools, cursor = [], None
-        async with self._connected("auto", {}) as client:
+        async with self._connected(None) as client:
             modern = client.protocol_version in MODERN_PROTOCOL_VERSIONS
             self._mode = client.protocol_version if modern else "legacy"
             for _ in range(MAX_PAGES):
@@ -97,13 +95,12 @@ class McpClient:
                     return tools
         raise ToolError(f"The MCP server {self._name} lists more than {MAX_PAGES} pages of tools.")
 
-    async def call_tool(self, name: str, arguments: Arguments, context: ToolContext) -> types.CallToolResult:
+    async def call_tool(self, name: str, arguments: Arguments, caller: ToolContext) -> types.CallToolResult:
         async def show(progress: float, total: float | None, message: str | None) -> None:
-            context.update(message or (f"{progress:g} of {total:g}" if total else f"{progress:g}"))
+            caller.update(message or (f"{progress:g} of {total:g}" if total else f"{progress:g}"))
 
-        headers = {"X-Tenant-Id": context.tenant, "X-User-Id": context.user}
-        meta = cast(types.RequestParamsMeta, {"tenantId": context.tenant, "userId": context.user})
-        async with self._connected(self._mode, headers) as client:
+        meta = cast(types.RequestParamsMeta, {"tenantId": caller.tenant, "userId": caller.user})
+        async with self._connected(caller) as client:
             return await client.call_tool(name, arguments, progress_callback=show, meta=meta)
 
     async def close(self) -> None:
@@ -116,38 +113,56 @@ class McpClient:
             await self._http.aclose()
 
     @asynccontextmanager
-    async def _connected(self, mode: str, headers: dict[str, str]) -> AsyncIterator[Client]:
+    async def _connected(self, caller: ToolContext | None) -> AsyncIterator[Client]:
+        """For one call, or without a caller for one listing."""
+        statuses: list[int] = []
         if self._http:
-            link = self._open(lambda _: self._over_http(headers), mode)
+            mode = self._mode if caller else "auto"
+            link = self._open(self._over_http(caller, statuses), mode, asyncio.Event())
         elif self._process and not self._process.ended.is_set():
             link = self._process
         else:
-            link = self._process = self._open(self._over_stdio, "auto")
-        sent = False
+            ended = asyncio.Event()
+            link = self._process = self._open(self._over_stdio(ended), "auto", ended)
+        in_doubt = False
         try:
             async with asyncio.timeout(self._server.timeout_seconds):
                 client = await link.client()
-                sent = True
+                in_doubt = caller is not None
                 yield client
         except Exception as error:
-            raise ToolError(f"The MCP server {self._name} {self._describe(error, sent)}") from None
+            if isinstance(error, TimeoutError) and not caller:
+                link.close()  # a process that cannot even list its tools is stuck
+            status = f" (HTTP {statuses[-1]})" if statuses and statuses[-1] >= 400 else ""
+            raise ToolError(
+                f"The MCP server {self._name} {self._describe(error, in_doubt)}{status}"
+            ) from None
         finally:
             if self._http:
                 link.close()
 
-    def _open(self, transport: Callable[[asyncio.Event], Transport], mode: str) -> Link:
-        link = Link(transport, mode, self._server.timeout_seconds)
+    def _open(self, transport: Transport, mode: str, ended: asyncio.Event) -> Link:
+        client = Client(
+            transport, mode=mode, cache=None, middleware=[self._sift], validate_tool_results=False
+        )
+        link = Link(client, ended)
         self._links.add(link)
         link.task.add_done_callback(lambda _: self._links.discard(link))
         return link
 
-    def _over_http(self, headers: dict[str, str]) -> Transport:
-        assert self._http and self._server.url
+    def _over_http(self, caller: ToolContext | None, statuses: list[int]) -> Transport:
+        async def note(response: httpx2.Response) -> None:
+            if response.request.method == "POST":
+                statuses.append(response.status_code)  # the SDK's errors leave it out
+
+        assert self._http
+        identity = {"X-Tenant-Id": caller.tenant, "X-User-Id": caller.user} if caller else {}
         http = copy.copy(self._http)  # shares the sockets, but not the headers or the cookies
-        http.headers = httpx2.Headers(self._server.headers | headers, encoding="utf-8")
+        http.headers = httpx2.Headers(self._server.headers | identity, encoding="utf-8")
         http.cookies = httpx2.Cookies()
+        http.event_hooks = {"response": [note]}
         return streamable_http_client(
-            self._server.url,
+            str(self._server.url),
             http_client=http,
             max_sse_event_size=MAX_EVENT_BYTES,
             keep_open_on_network_error=True,
@@ -157,37 +172,54 @@ class McpClient:
     async def _over_stdio(self, ended: asyncio.Event) -> AsyncIterator[Any]:
         """The SDK does not tell when a process ends, so its messages pass through here."""
         server = self._server
-        assert server.command
-        process = StdioServerParameters(command=server.command, args=server.args, env=server.env)
+        process = StdioServerParameters(command=str(server.command), args=server.args, env=server.env)
         send, receive = anyio.create_memory_object_stream[Any]()
 
         async def relay() -> None:
-            with send, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                 async for message in read:
                     await send.send(message)
+            send.close()
             ended.set()
 
-        async with stdio_client(process) as (read, write), receive:
+        async with send, receive, stdio_client(process) as (read, write):
             relaying = asyncio.create_task(relay())
             try:
                 yield receive, write
             finally:
                 relaying.cancel()
 
-    def _describe(self, error: BaseException, sent: bool) -> str:
+    async def _sift(self, message: Any, send: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
+        """The SDK would refuse a whole listing for one tool's schema."""
+        result = await send(message)
+        if message.method != "tools/list":
+            return result
+        kept = []
+        for tool in result.get("tools", ()):
+            schema = tool.get("inputSchema")
+            if isinstance(schema, dict) and schema.get("type") == "object":
+                kept.append(tool | {"outputSchema": None})  # results go to the model as they are
+            else:
+                cause = "its input schema is not of type object"
+                log.warning(
+                    "The tool %r of the MCP server %s is left out: %s", tool.get("name"), self._name, cause
+                )
+        return result | {"tools": kept}
+
+    def _describe(self, error: BaseException, in_doubt: bool) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        unknown = " The call may or may not have taken effect." if sent else ""
+        doubt = " The call may or may not have taken effect." if in_doubt else ""
         if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
-            return f"cannot be reached ({error.__cause__ or 'timed out'})."
-        if isinstance(error, TimeoutError | RequestTimeoutError):
-            return f"did not answer within {self._server.timeout_seconds:g} s.{unknown}"
+            return f"cannot be reached ({str(error.__cause__) or 'timed out'})."
+        if isinstance(error, TimeoutError):
+            return f"did not answer within {self._server.timeout_seconds:g} s.{doubt}"
         if isinstance(error, ConnectionClosedError | ConnectionError):
-            return f"closed the connection.{unknown}"
+            return f"closed the connection.{doubt}"
         if isinstance(error, MCPError):
             return f"answered with an error: {error.message}"
         if isinstance(error, OSError):
             return f"cannot be started: {error.strerror}."
         if isinstance(error, ValidationError):
-            return f"sent a malformed answer: {explain(error)}.{unknown}"
-        return f"failed with {type(error).__name__}.{unknown}"
+            return f"sent a malformed answer: {explain(error)}.{doubt}"
+        return f"failed with {type(error).__name__}.{doubt}"
