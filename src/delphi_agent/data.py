@@ -58,6 +58,8 @@ def nested_deeper(value: Any, levels: int) -> bool:
 def explain(error: ValidationError) -> str:
     """One line that names each bad field. It never repeats a value, which could be a secret."""
     return "; ".join(
-        ": ".join(filter(None, [".".join(map(str, found["loc"])), found["msg"].removeprefix("Value error, ")]))
+        ": ".join(
+            filter(None, [".".join(map(str, found["loc"])), found["msg"].removeprefix("Value error, ")])
+        )
         for found in error.errors()[:5]
     )

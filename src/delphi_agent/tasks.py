@@ -18,10 +18,11 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
             await asyncio.shield(task)
         except asyncio.CancelledError as error:
             cancelled = error
-    result = task.result()
+        except Exception:
+            break
     if cancelled:
-        raise cancelled
-    return result
+        raise cancelled from task.exception() or cancelled.__cause__
+    return task.result()
 
 
 async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
@@ -56,7 +57,7 @@ class Background:
                 await asyncio.sleep(0.1)
 
     def spawn(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(job, name=job.__qualname__)
+        task = asyncio.create_task(job)
         self.jobs.add(task)
         task.add_done_callback(self._done)
         return task
@@ -64,7 +65,7 @@ class Background:
     def _done(self, task: asyncio.Task[Any]) -> None:
         self.jobs.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            _report(task.get_name(), error)
+            _report("A background job", error)
 
     async def close(self) -> None:
         await cancel_all(self.jobs)

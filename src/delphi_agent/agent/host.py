@@ -30,14 +30,12 @@ class Host:
         self.tools = {tool.name: tool for tool in tools}
         self.offered: Sequence[Tool[Any]] = list(self.tools.values())
         self.emit = on_event
+        self.on_delta: Callable[[str, str], None] = lambda name, text: on_event(name, {"delta": text})
         self.context = context or Context()
         self.steering: deque[UserMessage] = deque()
         self.follow_ups: deque[UserMessage] = deque()
         self.turns = 0
         self.running: set[str] = set()  # the calls that were announced and have no result yet
-
-    def on_delta(self, name: str, text: str) -> None:
-        self.emit(name, {"delta": text})
 
     async def record(self, step: Step) -> None:
         """Keeps a step, then says so. Once begun it finishes, even during an abort."""

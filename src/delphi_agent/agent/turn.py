@@ -113,7 +113,9 @@ async def _attempt(agent: Agent, host: Host) -> None:
     message = reply.message()
     if message.stop_reason == "length":
         window_full = message.usage.input_tokens >= 0.99 * model.context_window
-        if (window_full and not message.content) or (allowance < model.max_tokens and _can_shrink(agent, host)):
+        if (window_full and not message.content) or (
+            allowance < model.max_tokens and _can_shrink(agent, host)
+        ):
             cause = "The context left the reply no room."
             await host.record(reply.message("error", cause))
             raise ModelError(cause, "overflow")

@@ -1,4 +1,4 @@
-"""The store seam. An adapter holds queries and no decisions, and raises Unavailable when its database is away."""
+"""The store seam. An adapter holds only queries, and raises Unavailable when its database is away."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,7 +47,12 @@ class Store(Protocol):
     async def session(self, namespace: str, session_id: str) -> Session | None: ...
 
     async def sessions(
-        self, namespace: str, user: str | None, project: str | None, before: tuple[int, str] | None, limit: int
+        self,
+        namespace: str,
+        user: str | None,
+        project: str | None,
+        before: tuple[int, str] | None,
+        limit: int,
     ) -> list[Session]:
         """Those not deleted, by (updated_at, id) descending, from below `before`. None matches all."""
 
@@ -70,7 +75,9 @@ class Store(Protocol):
 
     async def drop_receipt(self, key: str) -> None: ...
 
-    async def audit(self, namespace: str, start: int, end: int, before: str | None, limit: int) -> list[AuditRow]:
+    async def audit(
+        self, namespace: str, start: int, end: int, before: str | None, limit: int
+    ) -> list[AuditRow]:
         """Rows with start <= timestamp < end, by (timestamp, id) descending, from below the row `before`."""
 
     async def usage(

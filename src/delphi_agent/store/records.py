@@ -44,7 +44,7 @@ class ClientTool(Record):
     """A tool that the caller runs."""
 
     name: str
-    description: str = ""
+    description: str = Field("", max_length=16_384)
     input_schema: dict[str, Any] = Field(default_factory=lambda: {"type": "object"})
 
 
@@ -60,7 +60,7 @@ class PendingInput(Record):
     kind: Literal["approval", "tool"]
     tool_name: str
     args: dict[str, Any]
-    expires_at: str
+    expires_at: str = ""
 
 
 class Answer(Record):

@@ -1,7 +1,5 @@
 """The `skill` tool, and a tool for each executable skill."""
 
-import hashlib
-import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 
@@ -11,6 +9,7 @@ from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolErro
 from delphi_agent.catalog.skills import Skill
 from delphi_agent.tools.bash import run_command
 from delphi_agent.tools.context import ToolContext
+from delphi_agent.tools.names import legal_name
 from delphi_agent.tools.output import head
 
 MAX_ARGUMENT_BYTES = 120 << 10  # Linux allows one argument or variable 128 KB
@@ -25,12 +24,7 @@ def skill_tools(skills: Mapping[str, Skill]) -> list[Tool[ToolContext]]:
 
 
 def _tool_name(skill: Skill) -> str:
-    """A name that every provider accepts. It depends on this skill alone, so that policies can rely on it."""
-    name = f"skill_{skill.name}"
-    legal = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    if legal == name and len(name) <= 64:
-        return name
-    return f"{legal[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return legal_name(f"skill_{skill.name}")
 
 
 async def _load(arguments: Arguments, context: ToolContext) -> Output:

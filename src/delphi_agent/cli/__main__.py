@@ -1,0 +1,3 @@
+from delphi_agent.cli import main
+
+main()

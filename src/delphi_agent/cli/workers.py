@@ -1,0 +1,56 @@
+"""`delphi serve --workers N`: N nodes on one port, each restarted if it dies."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+from delphi_agent.cli.process import bind
+from delphi_agent.errors import ConfigError
+from delphi_agent.settings.schema import Settings
+
+SETTLED_SECONDS = 5  # a worker that fails sooner than this would only fail again
+
+
+def supervise(settings: Settings, count: int) -> None:
+    if not settings.redis_url:
+        raise ConfigError("--workers needs Redis for the processes to coordinate through. Set REDIS_URL.")
+    if not settings.port:
+        raise ConfigError("--workers needs a fixed PORT.")
+    bind(settings, shared=False).close()  # the workers share the port, and must not share it with a stranger
+    workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
+    began, stopping, failed = time.monotonic(), False, False
+
+    def start(number: int) -> None:
+        argv = [sys.executable, "-m", "delphi_agent.cli", *sys.argv[1:], "--worker", str(number)]
+        process = subprocess.Popen(argv, stdin=subprocess.PIPE, start_new_session=True)
+        workers[process.pid] = number, process
+
+    def pass_on(number: int, _: object = None) -> None:
+        nonlocal stopping
+        stopping = True
+        for pid in workers:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, pass_on)
+    for index in range(count):
+        start(index)
+    while workers:
+        pid, status = os.wait()
+        if pid not in workers:
+            continue  # an orphan, where this is a container's first process
+        index, _ = workers.pop(pid)
+        if stopping:
+            continue
+        if os.WIFEXITED(status) and os.WEXITSTATUS(status) and time.monotonic() - began < SETTLED_SECONDS:
+            failed = True
+            pass_on(signal.SIGTERM)
+        else:
+            time.sleep(0.5)
+            if not stopping:
+                start(index)
+    sys.exit(int(failed))

@@ -1,0 +1,172 @@
+"""Admitting a run: it starts, waits, joins the active run, or is refused.
+
+Every decision is made on the session as it was read, and stored by compare-and-set. If somebody else wrote
+in between, it is made again.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from delphi_agent.coordination.base import Event
+from delphi_agent.data import now_ms
+from delphi_agent.errors import BadRequest, Unavailable
+from delphi_agent.runtime import control, prompts, runs, scheduler, sessions
+from delphi_agent.runtime.calls import Call
+from delphi_agent.runtime.owner import Owner
+from delphi_agent.runtime.recording import daily_limit_reached
+from delphi_agent.runtime.streams import Said, Stream
+from delphi_agent.store.records import Run, RunInput, RunState, Session
+
+MOST_QUEUED = 20
+# How long to wait for a lease that the store knows no run for: one being claimed or freed, or a short lock.
+PATIENCE_SECONDS = 1.5
+BUSY = "The session is busy. Wait for its run, or send a queueMode such as FOLLOWUP."
+
+
+async def admit(call: Call) -> Stream:
+    node, deadline = call.node, time.monotonic() + PATIENCE_SECONDS
+    input = None
+    while True:
+        session = await node.store.session(call.caller.tenant, call.session_id)
+        impatient = time.monotonic() > deadline
+        if (not session or session.deleted) and call.request.command:
+            raise sessions.not_found(call.session_id)
+        if session and session.deleted:
+            if impatient:
+                return call.refuse("SESSION_BUSY", "The session is being made or removed. Try again.")
+            if not await scheduler.purge(node, session):
+                await asyncio.sleep(sessions.RETRY_SECONDS)
+            continue
+        if session and not sessions.may_see(node, call.caller, session):
+            raise sessions.not_found(call.session_id)
+        if session and call.keyed and (again := await _attach(call, session)):
+            return again
+        if not (session and session.busy and call.request.queue_mode == "STEER"):
+            node.refuse_if_draining()
+        session = session or sessions.new(call.caller, call.session_id, call.request.project_key)
+        stream = None
+        try:
+            if not session.version:
+                await sessions.inherit_files(node, session)
+            input = input or await prompts.prepare(call, session)
+            if session.busy or (impatient and session.version):
+                stream = await _while_busy(call, session, input)
+            else:
+                stream = await _start(call, session, input, impatient)
+        except Unavailable:
+            session.snapshot = None  # it may have been stored, so its files stay
+            raise
+        finally:
+            if not session.version and session.snapshot:
+                await node.workspaces.delete(session.key)
+        if stream:
+            return stream
+
+
+async def _attach(call: Call, session: Session) -> Stream | None:
+    """What the first request under this Idempotency-Key led to, if it got that far."""
+    if call.id in session.applied and call.request.queue_mode == "STEER":
+        return _not_run(call, session, "STEERED")
+    if session.open_run(call.id) or await runs.find_run(call.node.store, session.namespace, call.id):
+        return call.follow(session, call.id, 0)
+    return None
+
+
+async def _start(call: Call, session: Session, input: RunInput, impatient: bool) -> Stream | None:
+    node = call.node
+    if not input.message and not session.steers:
+        path = await node.paths.take(session.key, session.head)
+        node.paths.give_back(session.key, path)
+        if not path.context.awaits_reply() and not path.context.open_calls()[1]:
+            raise BadRequest(
+                "There is nothing to continue from: the last message was answered. Send a prompt."
+            )
+    if refusal := await _over_quota(call):
+        return refusal
+    outcome = await scheduler.start(node, session, _new_run(call, session, input))
+    if isinstance(outcome, Owner):
+        return call.follow(session, call.id, outcome.lease.cursor, live=True)
+    if outcome == "full":
+        limit = node.settings.quota(session.namespace).max_concurrent_sessions
+        return call.refuse("CONCURRENT_SESSIONS", f"The tenant has {limit} runs at work, which is its limit.")
+    if outcome == "busy":
+        if impatient:
+            return call.refuse("SESSION_BUSY", BUSY)
+        await asyncio.sleep(sessions.RETRY_SECONDS)
+    return None
+
+
+async def _while_busy(call: Call, session: Session, input: RunInput) -> Stream | None:
+    mode = call.request.queue_mode
+    if mode == "REJECT":
+        return call.refuse("SESSION_BUSY", BUSY)
+    if mode == "DROP" or (mode == "STEER" and not input.message):
+        call.audit("refused", reason="DROPPED")
+        return _not_run(call, session, "DROPPED")
+    if mode == "STEER" and input.message and session.busy:
+        if refusal := control.add_steer(call, session, input.message):
+            return refusal
+        if not await call.commit(session):
+            return None
+        call.audit("command", command="steer")
+        return _not_run(call, session, "STEERED")
+    return await _enqueue(call, session, input)
+
+
+async def _enqueue(call: Call, session: Session, input: RunInput) -> Stream | None:
+    node = call.node
+    if len(session.queue) >= MOST_QUEUED:
+        return call.refuse("QUEUE_FULL", f"{MOST_QUEUED} runs are waiting in this session already.")
+    if refusal := await _over_quota(call):
+        return refusal
+    newest = await node.coordinator.tail(session.key, 1)
+    run, interrupt = _new_run(call, session, input), call.request.queue_mode == "INTERRUPT"
+    session.queue.insert(
+        0 if interrupt else len(session.queue), run.state.model_copy(update={"status": "QUEUED"})
+    )
+    session.held_until = None
+    if interrupt and session.active:
+        session.active.abort_requested = True
+    if not await call.commit(session, run):
+        return None
+    call.audit("run_queued", runId=run.id, queueMode=call.request.queue_mode)
+    update, logged = _queue_update(call, session, "QUEUED", run.id), None
+    with suppress(Unavailable):
+        logged = await node.coordinator.announce(
+            session.name, session.key, run.id, (update.name, *update[3:])
+        )
+    if not session.active or session.active.status != "RUNNING":
+        node.background.spawn(scheduler.hand_on(node, session.namespace, session.id))
+    if logged:
+        return call.follow(session, run.id, logged, midway=True, opening=[update._replace(id=logged)])
+    return call.follow(session, run.id, newest[0].id if newest else 0, opening=[update])
+
+
+async def _over_quota(call: Call) -> Stream | None:
+    await call.count()
+    message = await daily_limit_reached(call.node, call.caller.tenant)
+    return call.refuse("DAILY_TOKENS", message) if message else None
+
+
+def _new_run(call: Call, session: Session, input: RunInput) -> Run:
+    state = RunState(id=call.id, user_id=call.caller.user, status="ACCEPTED", created_at=now_ms())
+    return Run(
+        id=call.id,
+        namespace=session.namespace,
+        session_id=session.id,
+        session_key=session.key,
+        state=state,
+        input=input,
+    )
+
+
+def _queue_update(call: Call, session: Session, decision: str, run_id: str | None) -> Event:
+    active = session.active.id if session.active else None
+    data = {"decision": decision, "queueSize": len(session.queue), "activeRunId": active}
+    return call.say("queue_updated", data, run_id)
+
+
+def _not_run(call: Call, session: Session, decision: str) -> Said:
+    active = session.active.id if session.active else None
+    return Said([_queue_update(call, session, decision, active), call.ack(decision == "STEERED", active)])

@@ -1,0 +1,87 @@
+"""One chat request on its way through the runtime."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from delphi_agent.coordination.base import Event
+from delphi_agent.errors import RateLimited, Unavailable
+from delphi_agent.runtime import events
+from delphi_agent.runtime.node import Node
+from delphi_agent.runtime.requests import ChatRequest
+from delphi_agent.runtime.streams import Follower, Said
+from delphi_agent.store.base import Write
+from delphi_agent.store.records import Run, Session
+from delphi_agent.telemetry import metrics
+from delphi_agent.tenancy.identity import Caller
+
+REMEMBERED_COMMANDS = 50
+
+
+@dataclass
+class Call:
+    node: Node
+    caller: Caller
+    request: ChatRequest
+    id: str  # of the run, if it makes one; a repeat under an Idempotency-Key has the same
+    session_id: str
+    keyed: bool = False  # it has an Idempotency-Key
+    repeat: bool = False
+    refused: bool = False
+    _counted: bool = False
+
+    def audit(self, action: str, **details: Any) -> None:
+        self.node.ledger.audit(self.caller, self.session_id, action, **details)
+
+    async def count(self) -> None:
+        """Counts the request against the tenant's rate limit, once."""
+        if self._counted:
+            return
+        self._counted, limit = True, self.node.settings.quota(self.caller.tenant).rpm
+        if wait := await self.node.coordinator.throttle(self.caller.tenant, limit):
+            self._note_refusal("RATE_LIMIT")
+            error = RateLimited(f"The tenant may start {limit} runs a minute. Try again in {wait:.0f} s.")
+            error.retry_after = int(wait) + 1
+            raise error
+
+    def refuse(self, reason: str, message: str) -> Said:
+        self._note_refusal(reason)
+        return Said([self.say("quota_rejected", {"reason": reason, "message": message})])
+
+    def _note_refusal(self, reason: str) -> None:
+        self.refused = True
+        self.audit("refused", reason=reason)
+        metrics.REFUSALS.labels(reason).inc()
+
+    def say(self, name: str, data: dict[str, Any], run_id: str | None = None) -> Event:
+        return events.said(
+            name, events.envelope(self.caller.tenant, self.caller.user, self.session_id, run_id), data
+        )
+
+    def ack(self, applied: bool, run_id: str | None = None, **data: Any) -> Event:
+        command = self.request.command or self.request.queue_mode.lower()
+        return self.say("ack", {"command": command, "applied": applied, **data}, run_id)
+
+    def follow(self, session: Session, run_id: str, cursor: int, **how: Any) -> Follower:
+        command = self.request.command or "prompt"
+        return Follower(self.node.readers, session, self.caller.user, run_id, cursor, command=command, **how)
+
+    def remember_in(self, session: Session) -> None:
+        """Keeps a retry of this command from taking effect twice."""
+        if self.keyed:
+            session.applied = [*session.applied[1 - REMEMBERED_COMMANDS :], self.id]
+
+    async def commit(self, session: Session, *runs: Run) -> bool:
+        """Stores a change that needs no lease, and tells the owner. False if the session has changed."""
+        self.remember_in(session)
+        if not await self.node.ledger.commit(Write(session, new_runs=runs)):
+            return False
+        if owner := self.node.owners.get(session.name):
+            self.node.background.spawn(owner.refresh())
+        elif session.active and session.active.status == "RUNNING":
+            self.node.background.spawn(self._tell(session.active.node_id, session.name))
+        return True
+
+    async def _tell(self, node_id: str | None, name: str) -> None:
+        with suppress(Unavailable):  # the owner polls too
+            await self.node.coordinator.signal(node_id, "session", name)

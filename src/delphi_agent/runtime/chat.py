@@ -1,0 +1,76 @@
+"""The way in: a chat request becomes a stream of events."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from delphi_agent.data import new_id, now_ms
+from delphi_agent.errors import BadRequest, Conflict, DelphiError, Unavailable
+from delphi_agent.runtime import admission, control, history
+from delphi_agent.runtime.calls import Call
+from delphi_agent.runtime.node import Node
+from delphi_agent.runtime.requests import ChatRequest, check_namespace
+from delphi_agent.runtime.streams import Stream
+from delphi_agent.store.records import Receipt
+from delphi_agent.tenancy.identity import Caller
+
+KEY_LIFE_MS = 24 * 3600 * 1000
+_HANDLERS: dict[str | None, Callable[[Call], Awaitable[Stream]]] = {
+    None: admission.admit,
+    "continue": admission.admit,
+    "abort": control.abort,
+    "steer": control.steer,
+    "respond": control.respond,
+    "compact": history.compact,
+    "fork": history.fork,
+    "navigate": history.navigate,
+}
+
+
+async def handle(
+    node: Node, caller: Caller, request: ChatRequest, idempotency_key: str | None = None
+) -> Stream:
+    """Raises DelphiError for what is refused before a stream starts. The caller closes the stream."""
+    check_namespace(caller, request.namespace)
+    if request.tools or request.output_schema is not None:
+        await asyncio.to_thread(request.check_schemas)
+    call = Call(node, caller, request, new_id("run"), request.session_id or new_id("session"))
+    if not idempotency_key:
+        return await _HANDLERS[request.command](call)
+    key = await _adopt_key(call, idempotency_key)
+    try:
+        return await _HANDLERS[request.command](call)
+    except DelphiError as error:
+        # After an outage the request may have been stored, and only the key can tell a retry so.
+        call.refused = error.code != "unavailable"
+        raise
+    finally:
+        if call.refused and not call.repeat:
+            with suppress(Unavailable):
+                await node.store.drop_receipt(key)
+
+
+async def _adopt_key(call: Call, key: str) -> str:
+    """Gives the call the ids of the first request under this key. Handlers know a repeat by those."""
+    if len(key) > 256:
+        raise BadRequest("An Idempotency-Key may be up to 256 characters long.")
+    receipt = Receipt(
+        key=_digest(f"{call.caller.tenant}\n{call.caller.user}\n{key}"),
+        body_hash=_digest(call.request.model_dump_json(exclude={"namespace"})),
+        request_id=call.id,
+        session_id=call.session_id,
+        expires_at=now_ms() + KEY_LIFE_MS,
+    )
+    first = await call.node.store.keep_receipt(receipt)
+    if first.body_hash != receipt.body_hash:
+        raise Conflict(
+            "This Idempotency-Key was used with another body. Use a new key.", "idempotency_conflict"
+        )
+    call.keyed, call.repeat = True, first.request_id != call.id
+    call.id, call.session_id = first.request_id, first.session_id
+    return receipt.key
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,278 @@
+"""The life of a run on the node that has claimed its session: work, wind down, and store how it ended."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from delphi_agent.agent import loop
+from delphi_agent.agent.tools import Category, Tool
+from delphi_agent.agent.turn import Agent, Stop
+from delphi_agent.data import now_ms
+from delphi_agent.errors import BadRequest, Unavailable
+from delphi_agent.runtime import events, inputs, outbox, profiles, recovery, runs, structured
+from delphi_agent.runtime.hosts import MainHost, ToolHost
+from delphi_agent.runtime.instructions import workspace_instructions
+from delphi_agent.runtime.owner import Fenced, Owner
+from delphi_agent.runtime.publisher import Channel
+from delphi_agent.runtime.recording import announce, cache_scope
+from delphi_agent.runtime.subagents import Subagents
+from delphi_agent.runtime.tree import add_at_head
+from delphi_agent.sandbox.base import Limits
+from delphi_agent.store.records import Entry, RunInput, RunState, Session
+from delphi_agent.telemetry import logs, tracing
+from delphi_agent.tenancy.identity import Caller
+from delphi_agent.tools.environment import Environment
+from delphi_agent.workspace.working_copy import Snapshot, SnapshotError, Workspace
+
+log = logging.getLogger(__name__)
+
+HOLD_QUEUE_MS = 3600 * 1000  # after a failed snapshot
+
+
+class Execution:
+    profile: profiles.Profile
+    tools: dict[str, Tool[Any]]
+    environment: Environment
+
+    def __init__(self, owner: Owner, input: RunInput, opening: Sequence[Entry] | None, crashed: bool) -> None:
+        """`opening` is what the claim added for a run that starts now, and None for one that goes on."""
+        self.owner, self.node, self.input = owner, owner.node, input
+        self.id, self.usage = self.state.id, self.state.usage
+        self.caller = Caller(owner.session.namespace, self.state.user_id)
+        self.quota = self.node.settings.quota(self.caller.tenant)
+        self.skills = self.node.catalog.skills(self.caller.tenant)
+        self.channel = Channel(owner.writer, owner.members)
+        self.subagents = Subagents(self)
+        self._opening, self._crashed = opening, crashed
+        self._began = time.monotonic() - self.state.worked_ms / 1000
+        self._host: MainHost | None = None
+        self._instructions = ""
+        self._failure: Stop | None = None
+        self._working: asyncio.Task[Any] | None = None  # set while a stop may interrupt the task
+        self._done = False
+        owner.on_change, owner.stop = self._on_change, self.stop
+
+    @property
+    def state(self) -> RunState:
+        assert self.owner.session.active
+        return self.owner.session.active
+
+    async def live(self) -> bool:
+        """Returns once the run has ended or waits for input; false if it is left for another to resume."""
+        logs.current_run.set(self.id)
+        session = self.owner.session
+        left = self.node.settings.run_max_ttl_ms / 1000 - (time.monotonic() - self._began)
+        deadline = asyncio.get_running_loop().call_later(max(0, left), self._time_out)
+        try:
+            with tracing.run_span(session.options.agent, session.id, self.id, self.caller.tenant) as span:
+                self._open()
+                while not self._done:  # again if a steer came in at the last moment
+                    outcome = await self._work()
+                    await self._close(outcome, await self._wind_down())
+                if self._failure:
+                    span.fail(self._failure.failure_type)
+            return True
+        except (Fenced, Unavailable) as error:
+            log.warning("The run is left for another owner: %s", error)
+            return False
+        finally:
+            deadline.cancel()
+            await self._clean_up()
+
+    def stop(self, failure: Stop) -> None:
+        if not self._failure:
+            self._failure = failure
+            if self._working:
+                self._working.cancel()
+
+    def _time_out(self) -> None:
+        self.stop(Stop("TIMEOUT", f"The run worked for its limit of {self.node.settings.run_max_ttl_ms} ms."))
+
+    def _on_change(self) -> None:
+        active = self.owner.session.active
+        if self.owner.fenced or (active and active.abort_requested):
+            self.stop(runs.aborted())
+
+    def _open(self) -> None:
+        if self._opening is not None:
+            self.channel.emit("run_started", {"runId": self.id, "sessionId": self.owner.session.id})
+            for entry in self._opening:
+                announce(self.channel, entry)
+        self._on_change()
+        if self.state.resumes > recovery.MOST_RESUMES:
+            message = f"The run was resumed {recovery.MOST_RESUMES} times, and its node stopped each time."
+            self.stop(Stop("RECOVERY_EXHAUSTED", message))
+
+    async def _work(self) -> inputs.InputNeeded | None:
+        task = asyncio.current_task()
+        assert task
+        try:
+            host = self._host = self._host or await self._prepare()
+            if not self._failure:
+                self._working = task
+                key, snapshot = self.owner.session.key, self.owner.session.snapshot
+                self._instructions = await workspace_instructions(self.node.workspaces, key, snapshot)
+                schema = self.input.output_schema
+                await loop.run(
+                    self.agent_for(host, "" if schema is None else structured.instruction(schema)), host
+                )
+        except asyncio.CancelledError:
+            if not self._failure or not self._working or task.uncancel():
+                raise  # the process is exiting
+        except inputs.InputNeeded as needed:
+            return needed
+        except Fenced:
+            raise
+        except Exception as error:
+            if isinstance(error, Unavailable) and not self._host:
+                raise
+            if not isinstance(error, Stop | BadRequest | Unavailable):
+                log.exception("The run broke")
+            self._failure = self._failure or (
+                error if isinstance(error, Stop) else Stop("UNKNOWN", str(error))
+            )
+        finally:
+            self._working = None
+        return None
+
+    async def _prepare(self) -> MainHost:
+        node, session, tenant = self.node, self.owner.session, self.caller.tenant
+        if self._crashed:
+            await recovery.complete_log(self.owner, self.channel)
+        if self._opening is None:
+            reason = "takeover" if self._crashed else "input"
+            self.channel.emit("run_resumed", {"reason": reason, "nodeId": node.id})
+            await self.subagents.fail_orphans()
+        self.profile = profiles.resolve(node.settings, node.models, tenant, session.options)
+        self.tools = await node.toolbox.tools(tenant, self.profile.name, self.input.tools)
+        path = await node.paths.take(
+            session.key, self._opening[0].parent_id if self._opening else session.head
+        )
+        for entry in self._opening or ():
+            path.add(entry)
+        workspace = node.workspaces.checkout(session.key, session.snapshot, self.quota.workspace_limit)
+        self.environment = self.environment_on(workspace)
+        host = MainHost(self, path)
+        if self._crashed:
+            open_calls = path.context.open_calls()[1]
+            if not inputs.needed(open_calls, self.tools, host.policy, self.state.answers):
+                host.in_doubt = recovery.calls_in_doubt(open_calls, self.tools)
+        return host
+
+    def environment_on(self, workspace: Workspace) -> Environment:
+        own, quota = self.profile.agent.sandbox, self.quota
+        limits = Limits(
+            own.cpu_quota or quota.cpu_quota,
+            own.memory_limit or quota.memory_limit,
+            own.pids_limit or quota.pids_limit,
+            quota.workspace_limit,
+        )
+        catalog, tenant = self.node.catalog, self.caller.tenant
+        return Environment(
+            workspace, self.node.sandbox, limits, lambda: catalog.mounts(tenant), own.image, own.network
+        )
+
+    def agent_for(self, host: ToolHost, last_word: str) -> Agent:
+        profile, tenant = self.profile, self.caller.tenant
+        reads = any(tool.category in (Category.READONLY, Category.INSTRUCTIONAL) for tool in host.offered)
+        catalog = self.node.catalog.system_section(tenant) if reads else ""
+        system = "\n\n".join(filter(None, [profile.system_prompt, catalog, self._instructions, last_word]))
+        turns = min(self.quota.max_turns, profile.agent.limits.max_turns or self.quota.max_turns)
+        return Agent(
+            profile.model,
+            self.node.providers,
+            system,
+            turns,
+            profile.fallback,
+            cache_scope=cache_scope(tenant),
+        )
+
+    def save_progress(self, session: Session) -> RunState:
+        state = session.active
+        assert state
+        state.usage, state.worked_ms = self.usage, int((time.monotonic() - self._began) * 1000)
+        if self._host:
+            state.turns = self._host.turns
+        return state
+
+    async def _wind_down(self) -> Snapshot | None:
+        """Stops everything that the run started, and stores what background processes wrote."""
+        await self.subagents.abort_all()
+        if not self._host or self.owner.fenced:
+            return None
+        if self._failure:
+            await loop.close_calls(self._host, f"Not run: {self._failure}")
+        if not self.environment.started and not self._failure:
+            return None
+        await self.environment.stop()
+        try:
+            return await self.environment.workspace.snapshot()
+        except SnapshotError as error:
+            shutting_down = self._failure and self._failure.failure_type == "SHUTDOWN_TIMEOUT"
+            self._failure = Stop(
+                "WORKSPACE_SNAPSHOT_FAILED" + "_DURING_SHUTDOWN" * bool(shutting_down), str(error)
+            )
+            return None
+
+    async def _close(self, needed: inputs.InputNeeded | None, snapshot: Snapshot | None) -> None:
+        """Stores the ending, or that the run waits, unless a late steer or abort gives it more to do."""
+        owner, host, failure = self.owner, self._host, self._failure
+        await owner.writer.flush()
+        if owner.writer.cut_off:
+            with suppress(Unavailable):
+                await owner.regain()
+                await owner.writer.flush()
+        closed: RunState | None = None
+
+        def change(session: Session) -> list[Entry]:
+            nonlocal closed
+            state, entries, closed = self.save_progress(session), [], None
+            if snapshot:
+                session.snapshot = snapshot.id
+            if host and session.snapshot != host.path.snapshot and session.head:
+                files = snapshot.changed if snapshot else []
+                entries.append(add_at_head(session, type="files", run_id=self.id, files=files))
+            if not failure and (state.abort_requested or (session.steers and not needed)):
+                return entries
+            closed = state
+            if needed and not failure:
+                state.status, state.pending_inputs, state.waits_until = (
+                    "WAITING",
+                    needed.requests,
+                    needed.until,
+                )
+                return entries
+            if not failure and host:
+                reply = host.context.last()
+                state.final_text, state.output = reply.text if reply else "", host.output
+            state.events_lost = owner.writer.cut_off
+            runs.end(session, state, failure)
+            if session.queue and (state.failure_type or "").startswith("WORKSPACE_SNAPSHOT_FAILED"):
+                session.held_until = now_ms() + HOLD_QUEUE_MS
+            return entries
+
+        entries = await owner.commit(change)
+        if host:
+            host.took(entries)
+        if closed is None:
+            return
+        self._done = True
+        if closed.ended:
+            outbox.note_ending(self.node, owner.session, closed)
+            log.info("The run ended", extra={"tenant": self.caller.tenant, "status": closed.status})
+        else:
+            self.channel.emit("input_required", events.input_required(closed))
+            await owner.writer.flush()
+
+    async def _clean_up(self) -> None:
+        if not self._done:
+            self.owner.fence()
+            await self.subagents.abort_all()
+        if self._host:
+            await self.environment.close()
+            await self.environment.workspace.close()
+            if self._done:
+                self.node.paths.give_back(self.owner.session.key, self._host.path)

@@ -1,0 +1,110 @@
+"""The commands that change an idle session's tree: compact, fork and navigate."""
+
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+
+from delphi_agent.agent import compaction, turn
+from delphi_agent.coordination.base import Event
+from delphi_agent.data import now_ms
+from delphi_agent.errors import NotFound, Unavailable
+from delphi_agent.llm.provider import ModelError
+from delphi_agent.runtime import profiles, sessions
+from delphi_agent.runtime.calls import Call
+from delphi_agent.runtime.owner import Owner
+from delphi_agent.runtime.publisher import Channel
+from delphi_agent.runtime.recording import RecordingHost, cache_scope, daily_limit_reached
+from delphi_agent.runtime.streams import Said, Stream
+from delphi_agent.runtime.tree import find_entry, walk
+from delphi_agent.store.records import Entry, Session
+
+COPIED_AT_ONCE = 500
+
+
+async def compact(call: Call) -> Stream:
+    node, tenant = call.node, call.caller.tenant
+    async with AsyncExitStack() as held:
+        owner = await held.enter_async_context(sessions.locked(node, call.caller, call.session_id))
+        profile = profiles.resolve(node.settings, node.models, tenant, owner.session.options)
+        await call.count()
+        if message := await daily_limit_reached(node, tenant):
+            return call.refuse("DAILY_TOKENS", message)
+        agent = turn.Agent(
+            profile.model, node.providers, fallback=profile.fallback, cache_scope=cache_scope(tenant)
+        )
+        # A summary takes a while, so the stream starts now and the lock goes along with the work.
+        return Said(node.background.spawn(_compact(call, owner, agent, held.pop_all())))
+
+
+async def _compact(call: Call, owner: Owner, agent: turn.Agent, held: AsyncExitStack) -> Sequence[Event]:
+    node, session = call.node, owner.session
+    try:
+        async with held:
+            path = await node.paths.take(session.key, session.head)
+            host = RecordingHost(owner, call.caller, Channel(owner.writer, owner.members), path)
+            kept = compaction.keep_by_count(path.context.messages, call.request.command_args.keep)
+            applied = await turn.compact(agent, host, kept)
+            node.paths.give_back(session.key, path)
+        outcome = {"entryId": path.head} if applied else {"message": "There is nothing to summarise."}
+    except (ModelError, turn.Stop, Unavailable) as error:
+        applied, outcome = False, {"error": "compaction_failed", "message": str(error)}
+    call.audit("command", command="compact", applied=applied)
+    return [call.ack(applied, **outcome)]
+
+
+async def navigate(call: Call) -> Stream:
+    async with sessions.locked(call.node, call.caller, call.session_id) as owner:
+        target = await _target(call, owner.session)
+        assert target
+
+        def move(session: Session) -> None:
+            session.head, session.snapshot, session.updated_at = target.id, target.snapshot, now_ms()
+            call.remember_in(session)
+
+        if call.id not in owner.session.applied:
+            await owner.commit(move)
+    call.audit("command", command="navigate", entryId=target.id)
+    return Said([call.ack(True, headEntryId=target.id)])
+
+
+async def fork(call: Call) -> Stream:
+    node = call.node
+    fork_id = "session" + call.id.removeprefix("run")  # a retry arrives at the same one
+    async with sessions.locked(node, call.caller, call.session_id) as source:
+        target = await _target(call, source.session)
+        async with sessions.locked(node, call.caller, fork_id, create=True) as copy:
+            if copy.session.deleted:
+                await _copy(call, source.session, target, copy)
+    call.audit("command", command="fork", forkSessionId=fork_id)
+    return Said([call.ack(True, forkSessionId=fork_id, headEntryId=target.id if target else None)])
+
+
+async def _copy(call: Call, source: Session, target: Entry | None, copy: Owner) -> None:
+    snapshot = target.snapshot if target else source.snapshot
+    snapshots = {snapshot}
+    page: list[Entry] = []
+    async for entry in walk(call.node.store, source.key, target.id if target else None):
+        entry.previous_id = entry.parent_id
+        snapshots.add(entry.snapshot)
+        page.append(entry)
+        if len(page) == COPIED_AT_ONCE:
+            await copy.commit(lambda session: page)
+            page.clear()
+    await call.node.workspaces.copy(source.key, copy.session.key, filter(None, snapshots))
+
+    def finish(session: Session) -> list[Entry]:
+        session.head = session.newest = target.id if target else None
+        session.snapshot, session.options, session.project_key = snapshot, source.options, source.project_key
+        if call.request.name:
+            session.options = source.options.model_copy(update={"name": call.request.name})
+        session.forked_from, session.deleted = source.id, False
+        return page
+
+    await copy.commit(finish)
+
+
+async def _target(call: Call, session: Session) -> Entry | None:
+    entry_id = call.request.command_args.entry_id or session.head
+    entry = await find_entry(call.node.store, session, entry_id) if entry_id else None
+    if entry and entry.subagent_id:
+        raise NotFound("That entry belongs to a subagent, not to the session's own tree.")
+    return entry

@@ -1,0 +1,41 @@
+"""Sending stored endings. Each step can be repeated, so whoever finds one half done finishes it."""
+
+from delphi_agent.runtime import events
+from delphi_agent.runtime.node import Node
+from delphi_agent.store.base import Write
+from delphi_agent.store.records import Run, RunState, Session
+from delphi_agent.telemetry import metrics
+from delphi_agent.tenancy.identity import Caller
+
+
+async def publish(node: Node, session: Session) -> None:
+    """Appends the last event of each ending, once."""
+    for run in session.endings:
+        if not run.terminal_event_id:
+            members = events.envelope(session.namespace, run.user_id, session.id, run.id)
+            drafts = [events.resync(members)] * run.events_lost + [events.last_event(members, run)]
+            event_id = await node.coordinator.finish(session.name, session.key, run.id, drafts)
+            run.terminal_event_id = events.format_id(event_id)
+
+
+async def empty(node: Node, session: Session) -> list[Run]:
+    """Publishes the endings and takes them out of `session`. Commit the runs together with it."""
+    await publish(node, session)
+    endings, session.endings = session.endings, []
+    return [
+        Run(id=run.id, namespace=session.namespace, session_id=session.id, session_key=session.key, state=run)
+        for run in endings
+    ]
+
+
+async def settle(node: Node, session: Session) -> bool:
+    """False if the session has changed, and has to be read again."""
+    ended = await empty(node, session)
+    return not ended or await node.ledger.commit(Write(session, ended_runs=ended))
+
+
+def note_ending(node: Node, session: Session, run: RunState) -> None:
+    """Call once for each ending, when it is stored."""
+    metrics.RUNS.labels(run.status).inc()
+    details = {"runId": run.id, "status": run.status, "failureType": run.failure_type}
+    node.ledger.audit(Caller(session.namespace, run.user_id), session.id, "run_ended", **details)

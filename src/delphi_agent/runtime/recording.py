@@ -1,0 +1,89 @@
+"""The loop's host for a stored conversation: it commits each step before saying it, and meters calls."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+
+from delphi_agent.agent.context import Step
+from delphi_agent.agent.host import Host, events_of
+from delphi_agent.agent.tokens import estimate
+from delphi_agent.agent.turn import Stop
+from delphi_agent.llm.messages import Usage
+from delphi_agent.llm.provider import Provider, Request
+from delphi_agent.llm.reply import Reply
+from delphi_agent.runtime.node import Node
+from delphi_agent.runtime.owner import Owner
+from delphi_agent.runtime.publisher import Channel
+from delphi_agent.runtime.tree import Path, add_at_head, step_of
+from delphi_agent.store.records import Entry, Session
+from delphi_agent.tasks import uninterrupted
+from delphi_agent.telemetry import metrics, tracing
+from delphi_agent.tenancy.identity import Caller
+
+
+def cache_scope(tenant: str) -> str:
+    return hashlib.sha256(tenant.encode()).hexdigest()[:32]
+
+
+async def daily_limit_reached(node: Node, tenant: str) -> str | None:
+    limit = node.settings.quota(tenant).daily_token_limit
+    if await node.ledger.tokens_today(tenant) < limit:
+        return None
+    return f"The tenant has used its {limit} tokens for today. The count restarts at 00:00 UTC."
+
+
+def announce(channel: Channel, entry: Entry) -> None:
+    if step := step_of(entry):
+        for name, data in events_of(step):
+            data["entryId"] = entry.id
+            if name == "tool_completed":
+                data["files"] = entry.files
+            channel.emit(name, data)
+
+
+class RecordingHost(Host):
+    def __init__(self, owner: Owner, caller: Caller, channel: Channel, path: Path) -> None:
+        super().__init__(on_event=channel.emit, context=path.context)
+        self.on_delta = channel.delta
+        self.owner, self.node, self.caller, self.channel, self.path = owner, owner.node, caller, channel, path
+
+    async def record(self, step: Step) -> None:
+        await uninterrupted(self._record(step))
+
+    async def _record(self, step: Step) -> None:
+        self.took(await self.owner.commit(lambda session: [self.entry_for(session, step)]))
+
+    def entry_for(self, session: Session, step: Step) -> Entry:
+        return add_at_head(session, **self.path.fields_for(step))
+
+    def took(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            self.path.add(entry)
+            announce(self.channel, entry)
+
+    async def before_model_call(self) -> None:
+        if message := await daily_limit_reached(self.node, self.caller.tenant):
+            raise Stop("QUOTA_REJECTED", message)
+
+    async def stream(self, provider: Provider, request: Request, reply: Reply) -> None:
+        model, began, self.channel.first_delta_at = request.model, time.monotonic(), 0
+        with tracing.model_span(model) as span:
+            try:
+                await provider.stream(request, reply)
+            finally:
+                message = reply.message()
+                span.finish(message)
+                usage = message.usage
+                if message.content and not usage.total:  # or an abort would make a reply free
+                    usage = Usage(
+                        input_tokens=sum(map(estimate, request.messages)), output_tokens=estimate(message)
+                    )
+                self.spent(usage)
+                self.node.ledger.spend(self.caller, model, usage)
+                metrics.TOKENS.labels(model.id, "input").inc(usage.input_tokens)
+                metrics.TOKENS.labels(model.id, "output").inc(usage.output_tokens)
+                if self.channel.first_delta_at:
+                    metrics.FIRST_TOKEN_SECONDS.labels(model.id).observe(self.channel.first_delta_at - began)
+
+    def spent(self, usage: Usage) -> None:
+        """Told the usage of each model call."""

@@ -1,0 +1,44 @@
+"""What a run has to make good when it resumes after its owner died."""
+
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+import orjson
+
+from delphi_agent.agent.tools import Tool
+from delphi_agent.llm.messages import ToolCall
+from delphi_agent.runtime.events import resync
+from delphi_agent.runtime.owner import Owner
+from delphi_agent.runtime.publisher import Channel
+from delphi_agent.runtime.recording import announce
+from delphi_agent.runtime.tree import walk
+
+MOST_RESUMES = 3
+
+
+async def complete_log(owner: Owner, channel: Channel) -> None:
+    """Says what the old owner had committed but not yet said, or else that events are missing."""
+    node, session, run_id = owner.node, owner.session, owner.lease.holder
+    started, said, cursor = False, set(), 0
+    while page := await node.coordinator.read(session.key, cursor + 1, 1000):
+        cursor = page[-1].id
+        for event in page:
+            started |= event.run_id == run_id and event.name == "run_started"
+            if started and event.name in ("message_end", "tool_completed", "compacted"):
+                said.add(orjson.loads(event.data)["entryId"])
+    if not started:
+        return owner.writer.add(resync(channel.members))
+    unsaid = []
+    async for entry in walk(node.store, session.key, session.head):
+        if entry.run_id != run_id or entry.id in said:
+            break
+        unsaid.append(entry)
+    for entry in reversed(unsaid):
+        announce(channel, entry)
+
+
+def calls_in_doubt(open_calls: Sequence[ToolCall], tools: Mapping[str, Tool[Any]]) -> set[str]:
+    """Results are committed in order, so only the first open call, and those beside it, can have begun."""
+    together = takewhile(lambda call: call.name in tools and tools[call.name].parallel, open_calls)
+    return {call.id for call in list(together) or open_calls[:1]}

@@ -1,0 +1,157 @@
+"""The body of a chat request, and the checks on it that need no session."""
+
+import re
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import Field, StrictInt, ValidationError, field_validator, model_validator
+
+from delphi_agent.agent.arguments import check_schema
+from delphi_agent.data import Record, explain, nested_deeper
+from delphi_agent.errors import BadRequest, Forbidden, TooLarge
+from delphi_agent.store.records import Answer, ClientTool
+from delphi_agent.tenancy.identity import Caller
+from delphi_agent.tenancy.names import check_tenant
+
+R = TypeVar("R", bound=Record)
+
+MAX_BODY_BYTES = 12 << 20
+MAX_PROMPT_BYTES = 4 << 20
+MAX_SYSTEM_PROMPT_BYTES = 512 << 10
+QueueMode = Literal["REJECT", "FOLLOWUP", "INTERRUPT", "STEER", "DROP"]
+Command = Literal["abort", "steer", "continue", "compact", "fork", "navigate", "respond"]
+Label = Annotated[str, Field(max_length=256)]
+_BLANK_IS_ABSENT = ("namespace", "sessionId", "projectKey", "provider", "modelId", "queueMode", "command")
+
+
+def check_session_id(session_id: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", session_id):
+        raise BadRequest("A session id must be 1 to 128 letters, digits, _ or -.")
+    return session_id
+
+
+def check_namespace(caller: Caller, namespace: str | None) -> None:
+    if namespace and namespace != caller.tenant:
+        check_tenant(namespace)
+        raise Forbidden("The namespace must be the caller's own tenant.")
+
+
+def parse(kind: type[R], body: Any) -> R:
+    if not isinstance(body, dict):
+        raise BadRequest("The body must be a JSON object.")
+    try:
+        return kind.model_validate(body)
+    except ValidationError as error:
+        raise BadRequest(explain(error)) from None
+
+
+class Attachment(Record):
+    """An image: a file of the workspace, or base64 data."""
+
+    path: str | None = None
+    media_type: str | None = None
+    data: str | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.path is None) == (self.data is None):
+            raise ValueError("give either path, or mediaType and data")
+        return self
+
+
+class CommandArgs(Record):
+    run_id: Label | None = Field(None, description="abort: the run to stop; by default the active one")
+    keep: StrictInt = Field(20, ge=0, description="compact: how many of the newest messages stay")
+    entry_id: Label | None = Field(None, description="fork (by default the head) and navigate")
+    responses: list[Answer] = Field(default_factory=list, max_length=1000, description="respond")
+
+
+class Renaming(Record):
+    name: Label
+
+
+class NewSession(Record):
+    namespace: str | None = None
+    session_id: str | None = Field(
+        None, description="Absent: a new id. With a prompt, an unknown id is created."
+    )
+    project_key: Label | None = None
+    name: Label | None = None
+    agent: Label | None = None
+    system_prompt: str | None = None
+    provider: Label | None = None
+    model_id: Label | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        body = {k: v for k, v in body.items() if v is not None and not (v == "" and k in _BLANK_IS_ABSENT)}
+        if isinstance(args := body.get("commandArgs"), dict):
+            body["commandArgs"] = {key: value for key, value in args.items() if value is not None}
+        return body
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        _check_size("systemPrompt", self.system_prompt, MAX_SYSTEM_PROMPT_BYTES)
+        if self.session_id is not None:
+            check_session_id(self.session_id)
+        return self
+
+
+class ChatRequest(NewSession):
+    prompt: str | None = None
+    queue_mode: QueueMode = "REJECT"
+    command: Command | None = None
+    command_args: CommandArgs = Field(default_factory=CommandArgs)
+    tools: list[ClientTool] = Field(default_factory=list, max_length=128)
+    output_schema: dict[str, Any] | None = None
+    attachments: list[Attachment] = Field(default_factory=list, max_length=20)
+
+    @field_validator("queue_mode", "command", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any, info: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return value.lower() if info.field_name == "command" else value.upper()
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        _check_size("prompt", self.prompt, MAX_PROMPT_BYTES)
+        if self.prompt is not None and not self.prompt.strip():
+            self.prompt = None
+        if self.command and not self.session_id:
+            raise ValueError(f"sessionId: the command {self.command} needs one")
+        if self.prompt is None and (self.command in (None, "steer") or self.attachments):
+            raise ValueError("prompt: it is missing or blank")
+        if self.command == "navigate" and not self.command_args.entry_id:
+            raise ValueError("commandArgs.entryId: navigate needs the entry to move to")
+        if self.command == "respond" and not self.command_args.responses:
+            raise ValueError("commandArgs.responses: respond needs at least one")
+        if any(nested_deeper(answer.result, 64) for answer in self.command_args.responses):
+            raise ValueError("commandArgs.responses: a result is nested too deeply")
+        for tool in self.tools:
+            if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
+                raise ValueError("tools: a name must be 1 to 64 letters, digits, _ or -")
+            if tool.input_schema.setdefault("type", "object") != "object":
+                raise ValueError(f"tools.{tool.name}.inputSchema: its type must be object")
+        return self
+
+    def check_schemas(self) -> None:
+        """Slow for large ones, so it is for a thread to call."""
+        if self.output_schema is not None:
+            _check_schema("outputSchema", self.output_schema)
+        for tool in self.tools:
+            _check_schema(f"tools.{tool.name}.inputSchema", tool.input_schema)
+
+
+def _check_size(name: str, text: str | None, limit: int) -> None:
+    if text and (len(text) > limit or len(text.encode()) > limit):
+        raise TooLarge(f"{name} is over {limit >> 10} KiB. Upload long material as a file.")
+
+
+def _check_schema(name: str, schema: dict[str, Any]) -> None:
+    try:
+        check_schema(schema)
+    except ValueError as error:
+        raise BadRequest(f"{name}: {error}") from None

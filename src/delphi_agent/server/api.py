@@ -1,0 +1,88 @@
+"""The ASGI app: its routes, and the node behind them."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import Receive, Scope, Send
+
+from delphi_agent.errors import Forbidden
+from delphi_agent.runtime import lifecycle
+from delphi_agent.runtime.node import Node
+from delphi_agent.server import actuator, catalog, chat, errors, files, openapi, sessions, tenant
+from delphi_agent.server.identity import Identify, Identity
+from delphi_agent.settings.schema import Settings
+
+ROUTERS = [chat.router, sessions.router, files.router, catalog.router, tenant.router, actuator.router]
+
+
+class DelphiApp(FastAPI):
+    node: Node
+    identity: Identity
+
+    def __init__(
+        self,
+        settings: Settings,
+        open_node: Callable[[], AbstractAsyncContextManager[Node]],
+        identify: Identify | None,
+    ) -> None:
+        super().__init__(
+            title="Delphi Agent",
+            version=version("delphi-agent"),
+            lifespan=self.lifespan,
+            docs_url=None,  # its page loads scripts from a CDN
+            redoc_url=None,
+            exception_handlers=errors.HANDLERS,
+        )
+        self._settings, self._open_node, self._identify = settings, open_node, identify
+        self._opened: AsyncExitStack | None = None
+        self._opening = asyncio.Lock()
+        for router in ROUTERS:
+            self.router.routes += router.routes
+        if settings.cors_origins:
+            self.add_middleware(
+                CORSMiddleware,
+                allow_origins=settings.cors_origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                expose_headers=["Retry-After", "X-Next-Cursor", "Content-Disposition"],
+            )
+
+    @asynccontextmanager
+    async def lifespan(self, _: Any = None) -> AsyncIterator[None]:
+        """For a host application to use as its own, so that runs resume at its start and drain at its end."""
+        await self._open()
+        try:
+            yield
+        finally:
+            if opened := self._opened:
+                async with opened:
+                    if not self.node.draining:
+                        await lifecycle.drain(self.node, self._settings.drain_timeout_seconds)
+                self._opened = None
+
+    async def _open(self) -> None:
+        async with self._opening, AsyncExitStack() as stack:
+            if not self._opened:
+                self.node = await stack.enter_async_context(self._open_node())
+                self.identity = Identity(self._settings, self.node.store, self._identify)
+                stack.push_async_callback(self.identity.close)
+                self._opened = stack.pop_all()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            if not self._opened:  # Starlette runs no lifespan for an app that is mounted
+                await self._open()
+            if not self.identity.allows_host(scope):
+                refusal = Forbidden("Without PI_AUTH this server answers only as localhost. Set PI_AUTH.")
+                return await errors.response_for(refusal)(scope, receive, send)
+        await super().__call__(scope, receive, send)
+
+    def openapi(self) -> dict[str, Any]:
+        if not self.openapi_schema:
+            openapi.complete(super().openapi())
+        return super().openapi()

@@ -1,0 +1,104 @@
+"""What a caller can choose from: models, agents, skills, prompt templates and resources."""
+
+from fastapi import APIRouter
+
+from delphi_agent.catalog.documents import Problem
+from delphi_agent.catalog.resources import Resource
+from delphi_agent.catalog.skills import Skill
+from delphi_agent.catalog.templates import Template
+from delphi_agent.data import Record
+from delphi_agent.errors import NotFound
+from delphi_agent.runtime import lifecycle, profiles
+from delphi_agent.server.identity import ANYONE, Admin, TheNode, Who
+from delphi_agent.store.records import Options
+
+router = APIRouter(prefix="/api/catalog", tags=["catalog"])
+
+
+class ModelView(Record):
+    id: str
+    provider: str
+    name: str
+    api: str
+    context_window: int
+    max_tokens: int
+    images: bool
+    default: bool
+
+
+class AgentView(Record):
+    name: str
+    description: str
+    provider: str
+    model_id: str
+    overridable: list[str]
+    default: bool
+
+
+class Reloaded(Record):
+    skills: int
+    prompts: int
+    resources: int
+    problems: list[Problem]
+
+
+@router.get("/models", dependencies=ANYONE)
+async def list_models(node: TheNode, provider: str | None = None) -> list[ModelView]:
+    return [
+        ModelView.model_validate({**vars(m), "name": m.name or m.id, "default": m is node.models.default})
+        for m in node.models.models
+        if not provider or m.provider == provider
+    ]
+
+
+@router.get("/agents")
+async def list_agents(node: TheNode, caller: Who) -> list[AgentView]:
+    views = []
+    for name, agent in profiles.agents_of(node.settings, caller.tenant).items():
+        model = profiles.resolve(node.settings, node.models, caller.tenant, Options(agent=name)).model
+        views.append(
+            AgentView(
+                name=name,
+                description=agent.description,
+                provider=model.provider,
+                model_id=model.id,
+                overridable=list(agent.overridable),
+                default=name == node.settings.pi.defaults.agent,
+            )
+        )
+    return views
+
+
+@router.get("/skills")
+async def list_skills(node: TheNode, caller: Who) -> list[Skill]:
+    return list(node.catalog.skills(caller.tenant).values())
+
+
+@router.get("/skills/{name}")
+async def get_skill(node: TheNode, caller: Who, name: str) -> Skill:
+    if skill := node.catalog.skills(caller.tenant).get(name):
+        return skill
+    raise NotFound("There is no skill of that name.")
+
+
+@router.get("/prompts", dependencies=ANYONE)
+async def list_prompts(node: TheNode) -> list[Template]:
+    return node.catalog.prompts
+
+
+@router.get("/resources", dependencies=ANYONE)
+async def list_resources(node: TheNode) -> list[Resource]:
+    return node.catalog.resources
+
+
+@router.post("/reload")
+async def reload_catalog(node: TheNode, caller: Admin) -> Reloaded:
+    """Reads the folders again, on every node. Each broken file is reported, and the rest load."""
+    problems = await lifecycle.reload_catalog(node)
+    node.ledger.audit(caller, None, "catalog_reloaded")
+    return Reloaded(
+        skills=len(node.catalog.skills(caller.tenant)),
+        prompts=len(node.catalog.prompts),
+        resources=len(node.catalog.resources),
+        problems=[problem for problem in problems if problem.namespace in (None, caller.tenant)],
+    )

@@ -1,0 +1,74 @@
+"""Starting runs, sending commands, and reading events."""
+
+from typing import Annotated
+
+import orjson
+from fastapi import APIRouter, Header, Query, Request, Response
+from starlette.responses import JSONResponse
+
+from delphi_agent.errors import Conflict, RateLimited
+from delphi_agent.runtime import chat, reads
+from delphi_agent.runtime.requests import ChatRequest, parse
+from delphi_agent.runtime.streams import Stream
+from delphi_agent.runtime.views import RunView
+from delphi_agent.server.identity import TheNode, Who, caller_of, node_of
+from delphi_agent.server.openapi import CHAT_BODY, EVENT_STREAM
+from delphi_agent.server.wire import EventResponse, read_json
+from delphi_agent.tenancy.identity import Caller
+
+router = APIRouter(prefix="/api", tags=["runs"])
+
+
+async def _handle(request: Request, caller: Caller) -> Stream:
+    body = parse(ChatRequest, await read_json(request))
+    return await chat.handle(node_of(request), caller, body, request.headers.get("idempotency-key"))
+
+
+@router.post("/chat/stream", response_class=Response, responses=EVENT_STREAM, openapi_extra=CHAT_BODY)
+async def stream_chat(request: Request) -> Response:
+    """Sends a prompt or a command, and streams what follows."""
+    return EventResponse(await _handle(request, await caller_of(request)))
+
+
+@router.get("/chat/events", response_class=Response, responses={**EVENT_STREAM, 204: {}})
+async def follow_events(
+    node: TheNode,
+    caller: Who,
+    session_id: Annotated[str | None, Query(alias="sessionId")] = None,
+    run_id: Annotated[str | None, Query(alias="runId")] = None,
+    cursor: Annotated[str | None, Query(alias="lastEventId")] = None,
+    last_event_id: Annotated[str | None, Header()] = None,
+) -> Response:
+    """The events after the cursor, then live ones. 204 if the cursor is at the run's last event."""
+    stream = await reads.follow(node, caller, session_id, run_id, last_event_id or cursor)
+    return EventResponse(stream) if stream else Response(status_code=204)
+
+
+@router.post(
+    "/runs",
+    status_code=202,
+    response_model=RunView,
+    responses={200: {"description": "The data of the `ack`, for a request that makes no run"}},
+    openapi_extra=CHAT_BODY,
+)
+async def start_run(request: Request, node: TheNode, caller: Who) -> RunView | Response:
+    """Takes the same body as the stream, and answers with the run at once."""
+    stream = await _handle(request, caller)
+    if stream.run_id:
+        stream.close()
+        return await reads.get_run(node, caller, stream.run_id)
+    while not (events := await stream.read()):
+        pass
+    data = orjson.loads(events[-1].data)
+    if events[-1].name == "ack":
+        return JSONResponse(data)
+    refusal = Conflict if data["reason"] in ("SESSION_BUSY", "QUEUE_FULL") else RateLimited
+    raise refusal(data["message"], data["reason"].lower())
+
+
+@router.get("/runs/{run_id}")
+async def get_run(
+    node: TheNode, caller: Who, run_id: str, wait: Annotated[float, Query(ge=0, le=3600)] = 0
+) -> RunView:
+    """With `wait`, answers when the run has ended or needs input, or after that many seconds."""
+    return await reads.get_run(node, caller, run_id, wait)

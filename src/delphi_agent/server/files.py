@@ -1,0 +1,101 @@
+"""A session's files. Bodies are raw bytes, streamed in both directions."""
+
+from bisect import bisect_right
+from collections.abc import AsyncIterator
+from typing import Annotated
+from urllib.parse import quote, unquote
+
+from fastapi import APIRouter, Query, Request, Response
+from starlette.responses import StreamingResponse
+
+from delphi_agent.runtime import changes, reads
+from delphi_agent.runtime.reads import Page
+from delphi_agent.runtime.views import EntryView
+from delphi_agent.server.identity import TheNode, Who
+from delphi_agent.server.openapi import RAW_ANSWER, RAW_BODY
+from delphi_agent.server.wire import Cursor, Limit, check_length, items_of
+from delphi_agent.workspace.workspaces import FileInfo
+
+router = APIRouter(prefix="/api/sessions/{session_id}", tags=["files"])
+
+At = Annotated[str | None, Query(alias="entryId", description="The files as they were at this entry")]
+Project = Annotated[
+    str | None, Query(alias="projectKey", max_length=256, description="If this makes the session")
+]
+
+
+def _download(chunks: AsyncIterator[bytes], name: str, size: int | None = None) -> Response:
+    # A model wrote these files, so a browser must never show one as a page of this origin.
+    headers = {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}",
+        "X-Content-Type-Options": "nosniff",
+        "Content-Security-Policy": "sandbox",
+        "Cache-Control": "private, no-store",
+    }
+    if size is not None:
+        headers["Content-Length"] = str(size)
+    return StreamingResponse(chunks, headers=headers, media_type="application/octet-stream")
+
+
+@router.get("/files")
+async def list_files(
+    node: TheNode,
+    caller: Who,
+    response: Response,
+    session_id: str,
+    at: At = None,
+    cursor: Cursor = None,
+    limit: Limit = 1000,
+) -> list[FileInfo]:
+    """Files, folders and links, by path."""
+    found = await node.workspaces.listing(*await reads.snapshot_at(node, caller, session_id, at))
+    start = bisect_right(found, unquote(cursor), key=lambda file: file.path) if cursor else 0
+    items = found[start : start + limit]
+    return items_of(Page(items, quote(items[-1].path) if start + limit < len(found) else None), response)
+
+
+@router.get("/files/{path:path}", response_class=Response, responses=RAW_ANSWER)
+async def download_file(node: TheNode, caller: Who, session_id: str, path: str, at: At = None) -> Response:
+    size, chunks = await node.workspaces.read(*await reads.snapshot_at(node, caller, session_id, at), path)
+    return _download(chunks, path.rpartition("/")[2], size)
+
+
+@router.put("/files/{path:path}", openapi_extra=RAW_BODY)
+async def upload_file(
+    request: Request, node: TheNode, caller: Who, session_id: str, path: str, project: Project = None
+) -> EntryView:
+    """Makes the session if need be. Answers with the entry that records the change."""
+    limit = node.settings.quota(caller.tenant).workspace_limit
+    check_length(request, limit, "the workspace limit")
+    async with changes.files(
+        node, caller, session_id, "file_uploaded", create=True, project=project
+    ) as change:
+        change.result = await node.workspaces.put(change.key, change.snapshot, path, request.stream(), limit)
+    return EntryView.of(change.entry)
+
+
+@router.delete("/files/{path:path}")
+async def delete_file(node: TheNode, caller: Who, session_id: str, path: str) -> EntryView:
+    """Removes a file, or a folder with all in it."""
+    async with changes.files(node, caller, session_id, "file_deleted") as change:
+        change.result = await node.workspaces.remove(change.key, change.snapshot, path)
+    return EntryView.of(change.entry)
+
+
+@router.get("/workspace.tar.gz", response_class=Response, responses=RAW_ANSWER)
+async def download_workspace(node: TheNode, caller: Who, session_id: str, at: At = None) -> Response:
+    chunks = await node.workspaces.export(*await reads.snapshot_at(node, caller, session_id, at))
+    return _download(chunks, f"{session_id}.tar.gz")
+
+
+@router.put("/workspace.tar.gz", openapi_extra=RAW_BODY)
+async def upload_workspace(
+    request: Request, node: TheNode, caller: Who, session_id: str, project: Project = None
+) -> EntryView:
+    """Replaces all files. An archive with a path that leads outside is refused whole."""
+    limit = node.settings.quota(caller.tenant).workspace_limit
+    async with changes.files(
+        node, caller, session_id, "workspace_uploaded", create=True, project=project
+    ) as change:
+        change.result = await node.workspaces.replace(change.key, change.snapshot, request.stream(), limit)
+    return EntryView.of(change.entry)

@@ -1,0 +1,83 @@
+"""What OpenAPI cannot learn from the routes' signatures: bodies read by hand, errors and events."""
+
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from delphi_agent.data import Record
+from delphi_agent.runtime.event_types import EVENT_TYPES, Envelope
+from delphi_agent.runtime.requests import ChatRequest, NewSession, Renaming
+from delphi_agent.server.errors import ErrorBody
+
+_ERRORS = {
+    "400": "Bad input",
+    "401": "No identity",
+    "403": "Not allowed",
+    "404": "No such thing, or not the caller's",
+    "409": "The session is busy, or the request conflicts with an earlier one",
+    "413": "Too large",
+    "429": "Rate limited; see Retry-After",
+    "503": "The node drains, or a back end is away",
+}
+_BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+
+
+def _ref(name: str) -> dict[str, str]:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _header(name: str) -> dict[str, Any]:
+    return {"name": name, "in": "header", "schema": {"type": "string"}}
+
+
+def json_body(name: str) -> dict[str, Any]:
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": _ref(name)}}}}
+
+
+CHAT_BODY = {**json_body("ChatRequest"), "parameters": [_header("Idempotency-Key")]}
+RAW_BODY = {"requestBody": {"required": True, "content": _BINARY}}
+RAW_ANSWER: dict[int | str, dict[str, Any]] = {200: {"content": _BINARY}}
+EVENT_STREAM: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "Server-sent events. Each data line holds one Event.",
+        "content": {"text/event-stream": {"schema": _ref("Event")}},
+    }
+}
+
+
+def complete(document: dict[str, Any]) -> None:
+    models: list[type[Record]] = [
+        ChatRequest,
+        NewSession,
+        Renaming,
+        ErrorBody,
+        Envelope,
+        *dict.fromkeys(EVENT_TYPES.values()),
+    ]
+    _, found = models_json_schema(
+        [(m, "validation") for m in models], ref_template="#/components/schemas/{model}"
+    )
+    components = document["components"]
+    schemas = components["schemas"] = found["$defs"] | components["schemas"]
+    schemas["Event"] = {
+        "allOf": [_ref("Envelope")],
+        "oneOf": [
+            {"title": name, "properties": {"name": {"const": name}, "data": _ref(data.__name__)}}
+            for name, data in EVENT_TYPES.items()
+        ],
+    }
+    for unused in ("HTTPValidationError", "ValidationError"):
+        del schemas[unused]
+    components["securitySchemes"] = {
+        "tenant": {"type": "apiKey", "in": "header", "name": "X-Tenant-Id"},
+        "user": {"type": "apiKey", "in": "header", "name": "X-User-Id"},
+        "bearer": {"type": "http", "scheme": "bearer"},
+    }
+    error = {"application/json": {"schema": _ref("ErrorBody")}}
+    for path, operations in document["paths"].items():
+        for operation in operations.values() if path.startswith("/api") else ():
+            operation["security"] = [{"tenant": [], "user": []}, {"bearer": []}]
+            operation["responses"].pop("422", None)
+            operation["responses"] |= {
+                code: {"description": text, "content": error} for code, text in _ERRORS.items()
+            }

@@ -1,0 +1,76 @@
+"""Sessions, and their entries and runs."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from delphi_agent.runtime import changes, reads, sessions
+from delphi_agent.runtime.requests import NewSession, Renaming, parse
+from delphi_agent.runtime.views import EntryView, RunView, SessionView
+from delphi_agent.server.identity import TheNode, Who
+from delphi_agent.server.openapi import json_body
+from delphi_agent.server.wire import Cursor, Limit, items_of, read_json
+
+router = APIRouter(prefix="/api/sessions", tags=["sessions"])
+
+
+@router.get("")
+async def list_sessions(
+    node: TheNode,
+    caller: Who,
+    response: Response,
+    project: Annotated[str | None, Query(alias="projectKey")] = None,
+    cursor: Cursor = None,
+    limit: Limit = 100,
+) -> list[SessionView]:
+    """The most recently changed first."""
+    return items_of(await reads.list_sessions(node, caller, project or None, cursor, limit), response)
+
+
+@router.post("", status_code=201, openapi_extra=json_body("NewSession"))
+async def create_session(request: Request, node: TheNode, caller: Who) -> SessionView:
+    """Makes an empty session. A first prompt or upload does that too."""
+    return SessionView.of(await changes.create(node, caller, parse(NewSession, await read_json(request))))
+
+
+@router.get("/{session_id}")
+async def get_session(node: TheNode, caller: Who, session_id: str) -> SessionView:
+    return SessionView.of(await sessions.find(node, caller, session_id))
+
+
+@router.patch("/{session_id}", openapi_extra=json_body("Renaming"))
+async def rename_session(request: Request, node: TheNode, caller: Who, session_id: str) -> SessionView:
+    name = parse(Renaming, await read_json(request)).name
+    return SessionView.of(await changes.rename(node, caller, session_id, name))
+
+
+@router.delete("/{session_id}", status_code=204)
+async def delete_session(node: TheNode, caller: Who, session_id: str) -> None:
+    """Removes its entries, runs, events and files. Forks keep theirs."""
+    await changes.delete(node, caller, session_id)
+
+
+@router.get("/{session_id}/entries")
+async def list_entries(
+    node: TheNode,
+    caller: Who,
+    response: Response,
+    session_id: str,
+    tree: Annotated[bool, Query(description="Every branch, not only the path to the head")] = False,
+    subagent_id: Annotated[
+        str | None, Query(alias="subagentId", description="Its transcript instead")
+    ] = None,
+    cursor: Cursor = None,
+    limit: Limit = 1000,
+) -> list[EntryView]:
+    """The newest entries, oldest first. The next page holds older ones."""
+    page = await reads.list_entries(node, caller, session_id, tree, subagent_id or None, cursor, limit)
+    return items_of(page, response)
+
+
+@router.get("/{session_id}/runs")
+async def list_runs(
+    node: TheNode, caller: Who, response: Response, session_id: str, cursor: Cursor = None, limit: Limit = 100
+) -> list[RunView]:
+    """Newest first."""
+    return items_of(await reads.list_runs(node, caller, session_id, cursor, limit), response)

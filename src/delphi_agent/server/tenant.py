@@ -1,0 +1,137 @@
+"""The caller's own identity, and the tenant's audit log and usage."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Response
+
+from delphi_agent.data import Record, iso
+from delphi_agent.errors import BadRequest
+from delphi_agent.runtime.reads import Page
+from delphi_agent.server.identity import Admin, TheNode, Who
+from delphi_agent.server.wire import Cursor, Limit, items_of
+from delphi_agent.store.records import UsageRow
+from delphi_agent.tenancy.ledger import today
+
+router = APIRouter(prefix="/api", tags=["tenant"])
+
+From = Annotated[str | None, Query(alias="from", description="An ISO 8601 date or time; UTC unless it says")]
+To = Annotated[str | None, Query(description="Likewise, and included")]
+_GROUPS: dict[str, Literal["user_id", "model"]] = {"user": "user_id", "model": "model"}
+
+
+class Me(Record):
+    tenant: str
+    user: str
+    admin: bool
+
+
+class AuditView(Record):
+    id: str
+    namespace: str
+    user_id: str
+    session_id: str | None
+    action: str
+    timestamp: str
+    details: dict[str, Any]
+
+
+class UsageView(Record):
+    namespace: str
+    date: str
+    user_id: str | None
+    model: str | None
+    total_input_tokens: int  # the cached ones included
+    total_output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    total_requests: int
+    total_tool_calls: int
+    cost: float  # of the models that have prices
+
+    @classmethod
+    def of(cls, row: UsageRow) -> "UsageView":
+        return cls(
+            namespace=row.namespace,
+            date=row.date,
+            user_id=row.user_id or None,
+            model=row.model or None,
+            total_input_tokens=row.input_tokens,
+            total_output_tokens=row.output_tokens,
+            cache_read_tokens=row.cache_read_tokens,
+            cache_write_tokens=row.cache_write_tokens,
+            total_requests=row.requests,
+            total_tool_calls=row.tool_calls,
+            cost=round(row.cost, 9),
+        )
+
+
+@router.get("/me")
+async def get_identity(caller: Who) -> Me:
+    return Me(tenant=caller.tenant, user=caller.user, admin=caller.admin)
+
+
+@router.get("/audit")
+async def list_audit(
+    node: TheNode,
+    caller: Admin,
+    response: Response,
+    start: From = None,
+    to: To = None,
+    cursor: Cursor = None,
+    limit: Limit = 100,
+) -> list[AuditView]:
+    """Newest first."""
+    first, last = _period(start, to)
+    await node.ledger.flush()
+    rows = await node.store.audit(caller.tenant, _ms(first) if first else 0, _ms(last) + 1, cursor, limit)
+    views = [AuditView.model_validate({**vars(row), "timestamp": iso(row.timestamp)}) for row in rows]
+    return items_of(Page(views, rows[-1].id if len(rows) == limit else None), response)
+
+
+@router.get("/usage")
+async def list_usage(
+    node: TheNode,
+    caller: Admin,
+    start: From = None,
+    to: To = None,
+    by: Annotated[Literal["user", "model", "user,model"] | None, Query(description="Splits each day")] = None,
+) -> list[UsageView]:
+    """A row for each UTC day with any use, oldest first."""
+    first, last = _period(start, to)
+    groups = [_GROUPS[name] for name in by.split(",")] if by else []
+    await node.ledger.flush()
+    rows = await node.store.usage(
+        caller.tenant, first.date().isoformat() if first else "", last.date().isoformat(), groups
+    )
+    return [UsageView.of(row) for row in rows]
+
+
+@router.get("/usage/today")
+async def get_usage_today(node: TheNode, caller: Admin) -> UsageView:
+    await node.ledger.flush()
+    rows = await node.store.usage(caller.tenant, date := today(), date)
+    return UsageView.of(rows[0] if rows else UsageRow(namespace=caller.tenant, date=date))
+
+
+def _period(start: str | None, end: str | None) -> tuple[datetime | None, datetime]:
+    first, last = start and _time("from", start), _time("to", end or "9999-12-30")
+    if len(end or "") <= len("YYYY-MM-DD"):
+        last += timedelta(days=1, milliseconds=-1)
+    if first and first > last:
+        raise BadRequest("from is after to.")
+    return first or None, last
+
+
+def _time(name: str, text: str) -> datetime:
+    try:
+        given = datetime.fromisoformat(text)
+        return given.astimezone(UTC) if given.tzinfo else given.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise BadRequest(
+            f"{name} must be a date or time such as 2027-01-31 or 2027-01-31T12:00:00Z."
+        ) from None
+
+
+def _ms(time: datetime) -> int:
+    return round(time.timestamp() * 1000)

@@ -1,0 +1,85 @@
+"""Reading bodies and writing answers."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Query, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from delphi_agent.coordination.base import Event
+from delphi_agent.data import parse_json
+from delphi_agent.errors import BadRequest, TooLarge
+from delphi_agent.runtime.events import frame
+from delphi_agent.runtime.reads import Page
+from delphi_agent.runtime.requests import MAX_BODY_BYTES
+from delphi_agent.runtime.streams import Stream
+
+T = TypeVar("T")
+
+Limit = Annotated[int, Query(ge=1, le=10_000)]
+Cursor = Annotated[str | None, Query(max_length=8192, description="The X-Next-Cursor of the page before")]
+
+
+def items_of(page: Page[T], response: Response) -> list[T]:
+    if page.next_cursor:
+        response.headers["X-Next-Cursor"] = page.next_cursor
+    return page.items
+
+
+def check_length(request: Request, limit: int, what: str) -> None:
+    """Refuses a body that says it is too large before any of it is read."""
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise TooLarge(f"The body is over {what} of {limit} bytes.")
+
+
+async def read_json(request: Request) -> Any:
+    check_length(request, MAX_BODY_BYTES, "the JSON limit")
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise TooLarge(f"The body is over the JSON limit of {MAX_BODY_BYTES} bytes.")
+    try:
+        return parse_json(body.decode("utf-8-sig"))
+    except ValueError as error:
+        raise BadRequest(f"The body is not JSON in UTF-8: {error}") from None
+
+
+def frames(events: Sequence[Event]) -> bytes:
+    return frame(events[0]) if len(events) == 1 else b"".join(map(frame, events))
+
+
+class EventResponse(Response):
+    """Server-sent events. The client's leaving closes the stream, and nothing else."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, stream: Stream, encode: Callable[[Sequence[Event]], bytes] = frames) -> None:
+        self.status_code, self.background = 200, None
+        self.raw_headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache, no-transform"),
+            (b"x-accel-buffering", b"no"),
+        ]
+        self._stream, self._encode = stream, encode
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        stream, encode = self._stream, self._encode
+        listener = asyncio.create_task(self._close_when_left(receive))
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            more = True
+            while more:
+                events = await stream.read()
+                more = not stream.done
+                body = encode(events) if events or not more else b": keep-alive\n\n"
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+        finally:
+            listener.cancel()
+            stream.close()
+
+    async def _close_when_left(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._stream.close()
