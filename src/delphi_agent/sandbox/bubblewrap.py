@@ -24,11 +24,20 @@ NAMESPACES = (
 )
 FROM_USER = ("--unshare-user", "--uid", str(NOBODY), "--gid", str(NOBODY), "--")
 # In a user namespace made by root, the sandbox's user would be the real root. So the real user is changed.
-# That clears the signal that --die-with-parent asked for, and bwrap then needs CAP_KILL to send it.
+# --die-with-parent cannot signal another user's process. So `unshare` stays root, to be killed in the keeper's
+# place, and the keeper gets a namespace within, from where `unshare` cannot be seen.
 FROM_ROOT = (
-    *("--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--cap-add", "CAP_KILL"),
-    *("--", "setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", "--inh-caps=-all"),
-    *("--pdeathsig=keep", "--"),
+    *(
+        "--cap-drop",
+        "ALL",
+        "--cap-add",
+        "CAP_SETUID",
+        "--cap-add",
+        "CAP_SETGID",
+        "--cap-add",
+        "CAP_SYS_ADMIN",
+    ),
+    *("--", "unshare", "--pid", "--fork", "--mount-proc", f"--setuid={NOBODY}", f"--setgid={NOBODY}", "--"),
 )
 JOIN_CGROUPS = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shift; exec "$@"'
 
@@ -61,7 +70,7 @@ class BubblewrapSandbox(ShellSandbox):
         super().__init__(spec)
         self._backend = backend
         self._cgroups: Cgroups | None = None
-        self._keeper: int | None = None  # its process id on the host
+        self._init: int | None = None  # the id that the sandbox's first process has on the host
         if not backend.cgroups:
             # These hold per process. CPU is a total: the tenant's share of half an hour.
             limits = spec.limits
@@ -91,14 +100,14 @@ class BubblewrapSandbox(ShellSandbox):
             finally:
                 for descriptor in descriptors:
                     os.close(descriptor)
-            self._keeper = json.loads(info.read() or "{}").get("child-pid")
+            self._init = json.loads(info.read() or "{}").get("child-pid")
         return process
 
     def end(self) -> None:
         # Process 1 of a namespace can be reaped only after all the others, and bwrap waits for it.
-        if self._keeper and self.process.poll() is None:
+        if self._init and self.process.poll() is None:
             with suppress(ProcessLookupError):
-                os.kill(self._keeper, signal.SIGKILL)
+                os.kill(self._init, signal.SIGKILL)
         self.process.wait()
         if self._cgroups:
             self._cgroups.remove()

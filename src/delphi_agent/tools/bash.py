@@ -15,7 +15,7 @@ MAX_TIMEOUT_SECONDS = 86_400
 MAX_COMMAND_BYTES = 1 << 20
 # The kernel takes 128 KB in one argument, so a longer command travels in pieces that the shell joins.
 PIECE = 30_000  # characters, of up to four bytes
-JOIN_PIECES = 'printf -v BASH_EXECUTION_STRING %s "$@"; set --; eval "$BASH_EXECUTION_STRING"'
+JOIN_PIECES = 'printf -v BASH_EXECUTION_STRING %s "$@"; set --; eval -- "$BASH_EXECUTION_STRING"'
 
 
 async def run_command(
@@ -47,7 +47,7 @@ async def _bash(arguments: Arguments, context: ToolContext) -> Output:
     command: str = arguments["command"]
     if len(command.encode(errors="replace")) > MAX_COMMAND_BYTES:
         raise ToolError("The command is longer than 1 MB. Write it to a file in parts, and run the file.")
-    argv = ["bash", "-c", command]
+    argv = ["bash", "-c", "--", command]
     if len(command) > PIECE:
         pieces = (command[start : start + PIECE] for start in range(0, len(command), PIECE))
         argv = ["bash", "-c", JOIN_PIECES, "bash", *pieces]

@@ -13,11 +13,24 @@ from delphi_agent.tools.environment import Environment
 from delphi_agent.tools.paths import Location, open_file, open_folder
 
 TIMEOUT_SECONDS = 30
-# $1 is the folder to start in, and $2 holds the rules that stand for the glob.
-SCRIPT = 'ulimit -d 1048576 2>/dev/null; cd -- "$1" && exec rg --ignore-file=/dev/stdin "${@:3}" <<<"$2"'
+# $1 is the folder to start in, and $2 matches the lines whose path fits the glob. ripgrep's own --glob would
+# bring back what .gitignore lists. The limit on memory is for a .gitignore that is a link to /dev/zero.
+SCRIPT = """
+ulimit -d 1048576 2>/dev/null
+cd -- "$1" || exit 3
+rg "${@:3}" | rg --no-config --text --encoding=none --line-buffered --regexp="$2"
+exit $((PIPESTATUS[0] > PIPESTATUS[1] ? PIPESTATUS[0] : PIPESTATUS[1]))
+"""
+GLOB_TOKEN = re.compile(r"\*\*/|\*\*|\[[!^]?[^]]+\]|\\?.")
+WILDCARDS = {
+    "**/": r"(?-u:[^\x00]*/)?",
+    "**": r"(?-u:[^\x00])*",
+    "*": r"(?-u:[^/\x00])*",
+    "?": r"[^/\x00]",
+}
 OPTIONS = (
     *("--no-config", "--no-messages", "--no-ignore-global", "--no-require-git", "--hidden", "--glob=!.git"),
-    *("--sort=path", "--null", "--line-buffered", "--no-mmap"),
+    *("--sort=path", "--line-buffered", "--no-mmap"),
 )
 
 
@@ -26,40 +39,51 @@ async def ripgrep(
     location: Location,
     glob: str,
     options: Sequence[str],
-    separator: bytes,
     take: Callable[[str], bool],
 ) -> None:
-    """Gives `take` each record of the output, until it answers False. Paths are relative to the mount."""
+    """Gives `take` each line of the output until it answers False. A line starts with a path in the mount."""
     await asyncio.to_thread(_check, location, environment.on_host)
-    rules, filters = _filters(location, glob)
+    wanted_lines, filters = _filters(location, glob)
     if environment.on_host:
         filters += _own_ignore_files(location)
-    argv = ["bash", "-c", SCRIPT, "rg", location.mount, rules, *OPTIONS, *filters, *options]
-    pending = last = b""
-    wanted = True
+    target = f"./{location.relative}".removesuffix("/.")
+    argv = [
+        "bash",
+        "-c",
+        SCRIPT,
+        "rg",
+        location.mount,
+        wanted_lines,
+        *OPTIONS,
+        *filters,
+        *options,
+        "--",
+        target,
+    ]
+    pending, complaint, more = b"", "", True
 
     def on_output(chunk: bytes) -> None:
-        nonlocal pending, last, wanted
-        if wanted and not deadline.expired():
-            last = (last + chunk)[-2000:]
-            *records, pending = (pending + chunk).split(separator)
-            wanted = all(take(record.decode(errors="replace")) for record in records)
-            if not wanted:
+        nonlocal pending, complaint, more
+        if not more or deadline.expired():
+            return
+        lines, _, pending = (pending + chunk).rpartition(b"\n")
+        for line in lines.decode(errors="replace").split("\n"):
+            if not line.startswith("./"):
+                complaint = f"{complaint}\n{line}".strip()[:2000]
+            elif not (more := take(line.removeprefix("./"))):
                 deadline.reschedule(0)
+                return
 
     try:
         async with _sandbox(environment, location) as sandbox, asyncio.timeout(TIMEOUT_SECONDS) as deadline:
-            status = await sandbox.run([*argv, "--", f"./{location.relative}".removesuffix("/.")], on_output)
+            status = await sandbox.run(argv, on_output)
     except TimeoutError:
-        if wanted:
-            raise ToolError(
-                f"The search was stopped after {TIMEOUT_SECONDS} s. Give a narrower path."
-            ) from None
+        if more:
+            raise ToolError(f"The search was stopped after {TIMEOUT_SECONDS} s. Narrow the path.") from None
     except SandboxError as error:
         raise ToolError(str(error)) from error
     else:
-        # 1 means no match. 2 with results or without a message means that some file could not be read.
-        complaint = "" if b"\0" in last else last.decode(errors="replace").strip()
+        # 1 means no match, and 2 without a message that some file could not be read.
         if status > 2 or (status == 2 and complaint):
             raise ToolError(complaint or f"ripgrep ended with status {status}.")
 
@@ -93,24 +117,36 @@ def _check(location: Location, on_host: bool) -> None:
 
 
 def _filters(location: Location, glob: str) -> tuple[str, list[str]]:
-    """Ignore rules and options that select the files matching `glob`.
-
-    ripgrep's own --glob would bring back ignored files. Rules yield to .gitignore, and a file type keeps out
-    what a .gitignore's `!` lines let in.
-    """
+    """An expression for the output lines whose path matches `glob`, and options that save work."""
     excluding = glob.startswith("!")
-    glob = glob.removeprefix("!").removeprefix(str(location) + "/")
+    glob = glob.removeprefix("!").removeprefix(f"{location}/")
     if not glob:
         return "", []
     glob += "**" if glob.endswith("/") else ""
     name = glob.rpartition("/")[2]
-    if "/" in glob:
-        folder = re.sub(r"([][*?{}\\])", r"\\\1", location.relative)
-        glob = str(PurePosixPath("/", folder, glob.lstrip("/")))
+    folder = re.sub(r"[][*?{}\\]", r"\\\g<0>", location.relative)
+    glob = str(PurePosixPath(folder, glob.lstrip("/"))) if "/" in glob else f"**/{glob}"
     if excluding:
-        return "", [f"--glob=!{glob}"]
-    is_type = ":" not in name and name.count("{") == name.count("}")
-    return f"*\n!*/\n!{glob}", [f"--type-add=wanted:{name}", "--type=wanted"] if is_type else []
+        return "", [f"--glob=!/{glob}"]
+    is_type = name and ":" not in name and name.count("{") == name.count("}")
+    return _expression(glob), [f"--type-add=wanted:{name}", "--type=wanted"] if is_type else []
+
+
+def _expression(glob: str) -> str:
+    parts, depth = [], 0
+    for token in GLOB_TOKEN.findall(glob):
+        if token == "{" or (depth and token in ",}"):
+            depth += (token == "{") - (token == "}")
+            parts.append({"{": "(?:", ",": "|", "}": ")"}[token])
+        elif token in WILDCARDS:
+            parts.append(WILDCARDS[token])
+        elif len(token) > 2:
+            parts.append(token.replace("[!", "[^", 1))
+        else:
+            parts.append(f"\\x{{{ord(token[-1]):x}}}")
+    if depth:
+        raise ToolError("The glob has a { without its }.")
+    return rf"^\./{''.join(parts)}(?:\x00|$)"
 
 
 def _own_ignore_files(location: Location) -> list[str]:

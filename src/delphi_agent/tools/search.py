@@ -26,8 +26,8 @@ class Results:
         self._notice = ""
 
     def add(self, line: str, counts: bool = True) -> bool:
-        """`line` starts with ripgrep's path, and is shown with one that `read` takes. False once full."""
-        line = self._prefix + line.removeprefix("./")
+        """`line` starts with a path in the mount, and gets one that `read` takes. False once full."""
+        line = self._prefix + line
         self._count += counts
         self._size += len(line.encode()) + 1
         if self._count > self._limit:
@@ -47,7 +47,7 @@ async def _grep(arguments: Arguments, context: ToolContext) -> Output:
     location = await locate(context.environment, arguments.get("path", "."))
     results = Results(location, arguments.get("limit", GREP_LIMIT))
     options = [
-        *("--with-filename", "--line-number", "--no-context-separator", "--crlf"),
+        *("--with-filename", "--null", "--line-number", "--no-context-separator", "--crlf"),
         *(f"--max-columns={4 * LINE_CHARACTERS}", "--max-columns-preview"),
         f"--context={min(int(arguments.get('context', 0)), MAX_LINES)}",
         "--ignore-case" if arguments.get("ignoreCase") else "--case-sensitive",
@@ -58,20 +58,20 @@ async def _grep(arguments: Arguments, context: ToolContext) -> Output:
     def take(line: str) -> bool:
         match = GREP_LINE.fullmatch(line.removesuffix("\r"))
         if not match:
-            return "binary file" not in line or results.add(line)
+            return results.add(line)  # a note that a binary file matches
         path, number, mark, text = match.groups()
         if len(text) > LINE_CHARACTERS:
             text = text[:LINE_CHARACTERS] + " [...]"
         return results.add(f"{path}{mark}{number}{mark} {text}", counts=mark == ":")
 
-    await ripgrep(context.environment, location, arguments.get("glob", ""), options, b"\n", take)
+    await ripgrep(context.environment, location, arguments.get("glob", ""), options, take)
     return results.output("No matches found")
 
 
 async def _find(arguments: Arguments, context: ToolContext) -> Output:
     location = await locate(context.environment, arguments.get("path", "."))
     results = Results(location, arguments.get("limit", FIND_LIMIT))
-    await ripgrep(context.environment, location, arguments["pattern"], ["--files"], b"\0", results.add)
+    await ripgrep(context.environment, location, arguments["pattern"], ["--files"], results.add)
     return results.output("No files found")
 
 
