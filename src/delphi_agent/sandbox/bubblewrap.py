@@ -24,8 +24,8 @@ NAMESPACES = (
 )
 FROM_USER = ("--unshare-user", "--uid", str(NOBODY), "--gid", str(NOBODY), "--")
 # In a user namespace made by root, the sandbox's user would be the real root. So the real user is changed.
-# --die-with-parent cannot signal another user's process. So `unshare` stays root, to be killed in the keeper's
-# place, and the keeper gets a namespace within, from where `unshare` cannot be seen.
+# --die-with-parent cannot signal another user's process. So `unshare` stays root to take that signal, and
+# the keeper gets a namespace within, from where `unshare` cannot be seen.
 FROM_ROOT = (
     *(
         "--cap-drop",
