@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from delphi_agent.cli.process import bind
 from delphi_agent.errors import ConfigError
+from delphi_agent.sandbox.cgroups import own_cgroups
 from delphi_agent.settings.schema import Settings
 
 SETTLED_SECONDS = 5  # a worker that fails sooner than this would only fail again
@@ -20,6 +21,7 @@ def supervise(settings: Settings, count: int) -> None:
     if not settings.port:
         raise ConfigError("--workers needs a fixed PORT.")
     bind(settings, shared=False).close()  # the workers share the port, and must not share it with a stranger
+    own_cgroups()  # on cgroups v2 this must happen while the group has one process
     workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
     began, stopping, failed = time.monotonic(), False, False
 

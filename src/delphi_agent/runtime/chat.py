@@ -36,11 +36,19 @@ async def handle(
     if request.tools or request.output_schema is not None:
         await asyncio.to_thread(request.check_schemas)
     call = Call(node, caller, request, new_id("run"), request.session_id or new_id("session"))
-    if not idempotency_key:
-        return await _HANDLERS[request.command](call)
+    node.admitting += 1
+    try:
+        return await (
+            _handle_once(call, idempotency_key) if idempotency_key else _HANDLERS[request.command](call)
+        )
+    finally:
+        node.admitting -= 1
+
+
+async def _handle_once(call: Call, idempotency_key: str) -> Stream:
     key = await _adopt_key(call, idempotency_key)
     try:
-        return await _HANDLERS[request.command](call)
+        return await _HANDLERS[call.request.command](call)
     except DelphiError as error:
         # After an outage the request may have been stored, and only the key can tell a retry so.
         call.refused = error.code != "unavailable"
@@ -48,7 +56,7 @@ async def handle(
     finally:
         if call.refused and not call.repeat:
             with suppress(Unavailable):
-                await node.store.drop_receipt(key)
+                await call.node.store.drop_receipt(key)
 
 
 async def _adopt_key(call: Call, key: str) -> str:

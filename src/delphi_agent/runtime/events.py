@@ -26,11 +26,13 @@ def parse_id(text: str) -> int:
     return int(found[1]) << SEQ_BITS | min(int(found[2]), _SEQ_MASK)
 
 
-def envelope(
-    tenant: str, user: str, session_id: str | None, run_id: str | None, subagent_id: str | None = None
-) -> bytes:
+def envelope(tenant: str, user: str, session_id: str, run_id: str | None) -> bytes:
     members = {"runId": run_id, "tenantId": tenant, "namespace": tenant, "userId": user}
-    return orjson.dumps({**members, "sessionId": session_id, "subagentId": subagent_id})[1:-1]
+    return orjson.dumps({**members, "sessionId": session_id, "subagentId": None})[1:-1]
+
+
+def with_subagent(members: bytes, subagent_id: str) -> bytes:
+    return members.removesuffix(b"null") + orjson.dumps(subagent_id)
 
 
 def said(name: str, members: bytes, data: dict[str, Any]) -> Event:

@@ -25,6 +25,7 @@ from delphi_agent.store.records import Entry, RunInput, RunState, Session
 from delphi_agent.telemetry import logs, tracing
 from delphi_agent.tenancy.identity import Caller
 from delphi_agent.tools.environment import Environment
+from delphi_agent.tools.policy import OUTCOME_UNKNOWN
 from delphi_agent.workspace.working_copy import Snapshot, SnapshotError, Workspace
 
 log = logging.getLogger(__name__)
@@ -110,6 +111,10 @@ class Execution:
         task = asyncio.current_task()
         assert task
         try:
+            if self._opening is not None and not self._failure:
+                self._working = (
+                    task  # a run that goes on is prepared first, so that its open calls get closed
+                )
             host = self._host = self._host or await self._prepare()
             if not self._failure:
                 self._working = task
@@ -143,8 +148,9 @@ class Execution:
         if self._crashed:
             await recovery.complete_log(self.owner, self.channel)
         if self._opening is None:
-            reason = "takeover" if self._crashed else "input"
-            self.channel.emit("run_resumed", {"reason": reason, "nodeId": node.id})
+            if not self._failure:
+                reason = "takeover" if self._crashed else "input"
+                self.channel.emit("run_resumed", {"reason": reason, "nodeId": node.id})
             await self.subagents.fail_orphans()
         self.profile = profiles.resolve(node.settings, node.models, tenant, session.options)
         self.tools = await node.toolbox.tools(tenant, self.profile.name, self.input.tools)
@@ -204,7 +210,8 @@ class Execution:
         if not self._host or self.owner.fenced:
             return None
         if self._failure:
-            await loop.close_calls(self._host, f"Not run: {self._failure}")
+            reason = OUTCOME_UNKNOWN if self._host.in_doubt else f"Not run: {self._failure}"
+            await loop.close_calls(self._host, reason)
         if not self.environment.started and not self._failure:
             return None
         await self.environment.stop()
@@ -248,6 +255,7 @@ class Execution:
             if not failure and host:
                 reply = host.context.last()
                 state.final_text, state.output = reply.text if reply else "", host.output
+            state.resumes = min(state.resumes, recovery.MOST_RESUMES)
             state.events_lost = owner.writer.cut_off
             runs.end(session, state, failure)
             if session.queue and (state.failure_type or "").startswith("WORKSPACE_SNAPSHOT_FAILED"):
@@ -260,6 +268,7 @@ class Execution:
         if closed is None:
             return
         self._done = True
+        owner.let_go()
         if closed.ended:
             outbox.note_ending(self.node, owner.session, closed)
             log.info("The run ended", extra={"tenant": self.caller.tenant, "status": closed.status})

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from typing import TYPE_CHECKING, Any
 
 from delphi_agent.agent.context import Step
-from delphi_agent.agent.tools import Category, Output
+from delphi_agent.agent.tools import Category, Output, Tool, ToolError
 from delphi_agent.agent.turn import Stop
 from delphi_agent.llm.messages import Text, ToolCall, ToolResult, Usage, UserMessage
 from delphi_agent.runtime import inputs, structured
@@ -16,7 +16,7 @@ from delphi_agent.store.records import Answer, Entry, Session
 from delphi_agent.tasks import uninterrupted
 from delphi_agent.telemetry import metrics, tracing
 from delphi_agent.tools.environment import Environment
-from delphi_agent.tools.policy import ORCHESTRATOR, ClientSideTool, Policy, pipeline
+from delphi_agent.tools.policy import ORCHESTRATOR, OUTCOME_UNKNOWN, ClientSideTool, Policy, pipeline
 from delphi_agent.tools.subagents import CrewContext
 from delphi_agent.workspace.working_copy import Snapshot, SnapshotError, WorkspaceFull
 
@@ -79,7 +79,11 @@ class ToolHost(RecordingHost):
             crew=run.subagents,
         )
         with tracing.tool_span(call.name, call.id) as span:
-            output = await self._handle(call, context)
+            try:
+                output = await self._handle(call, context)
+            except SnapshotError as error:  # the files could not be restored, so no other call would work
+                run.stop(Stop("WORKSPACE_SNAPSHOT_FAILED", str(error)))
+                output = Output(str(error), is_error=True)
             span.finish(output.is_error)
         return output
 
@@ -152,6 +156,11 @@ class MainHost(ToolHost):
         if step.role == "assistant" and session.active:
             session.active.answers, self.in_doubt = {}, set()  # a later call may reuse an id
         return super().entry_for(session, step)
+
+    def tool_for(self, call: ToolCall) -> Tool[Any]:
+        if call.id in self.in_doubt and call.name not in self.tools:  # its MCP server is down, say
+            raise ToolError(OUTCOME_UNKNOWN)
+        return super().tool_for(call)
 
     async def take_steering(self) -> None:
         if self.owner.session.steers:

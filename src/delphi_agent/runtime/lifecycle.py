@@ -17,7 +17,7 @@ from delphi_agent.telemetry import metrics
 log = logging.getLogger(__name__)
 
 PROBE_SECONDS = 3
-SANDBOX_SWEEP_SECONDS = 5
+SANDBOX_SWEEP_SECONDS = 10
 
 
 class _Listener:
@@ -101,7 +101,7 @@ async def drain(node: Node, timeout: float) -> None:
 
 async def _idle(node: Node, timeout: float) -> bool:
     deadline = time.monotonic() + timeout
-    while node.owners or node.background.jobs:
+    while node.admitting or node.owners or node.background.jobs:
         if time.monotonic() >= deadline:
             return False
         await asyncio.sleep(0.01)

@@ -38,6 +38,7 @@ class Node:
     providers: Providers
     tools: Sequence[Tool[Any]]  # the host application's own
     draining: bool = False
+    admitting: int = 0  # requests under way, which may yet start a run
     owners: dict[str, "Owner"] = field(default_factory=dict)  # the sessions held here, by lease name
     subagent_slots: dict[str, Lease] = field(default_factory=dict)
 

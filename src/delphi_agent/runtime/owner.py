@@ -32,6 +32,7 @@ class Owner:
         self.on_change: Callable[[], None] = lambda: None  # somebody else wrote, or this owner is fenced
         self.stop: Callable[[Stop], None] = lambda failure: None  # asks the holder to end its work
         self.fenced = False
+        self.regaining: asyncio.Task[None] | None = None
         self._lock = asyncio.Lock()
         self._released = False
 
@@ -53,6 +54,9 @@ class Owner:
         verdict = await node.coordinator.acquire(lease, session.token, slots)
         if verdict != "taken":
             return verdict
+        if lease.name in node.owners:  # its lease vanished meanwhile, and it will take it again
+            await node.coordinator.release(lease)
+            return "busy"
         run_id = lease.holder if lease.pool else None
         owner = cls(node, session, lease, envelope(session.namespace, user, session.id, run_id))
         node.owners[lease.name] = owner
@@ -141,5 +145,6 @@ async def heartbeat(node: Node) -> None:
     owners = list(node.owners.values())
     if leases := [owner.lease for owner in owners] + list(node.subagent_slots.values()):
         held = await node.coordinator.renew(leases)
-        lost = [owner for owner, ok in zip(owners, held, strict=False) if not ok or owner.writer.cut_off]
-        await asyncio.gather(*(owner.regain() for owner in lost))
+        for owner, ok in zip(owners, held, strict=False):
+            if (not ok or owner.writer.cut_off) and (not owner.regaining or owner.regaining.done()):
+                owner.regaining = node.background.spawn(owner.regain())

@@ -11,7 +11,7 @@ import orjson
 
 from delphi_agent.coordination.base import Coordinator, Draft, Lease
 from delphi_agent.errors import Unavailable
-from delphi_agent.runtime.events import resync
+from delphi_agent.runtime.events import resync, with_subagent
 
 TICK_SECONDS = 0.02
 MOST_UNSENT = 2000  # events kept for a run whose log is away
@@ -108,6 +108,9 @@ class Channel:
         self.first_delta_at = 0.0  # since it was last set to 0
         self._kind = ""
         self._held: list[str] = []
+
+    def of_subagent(self, subagent_id: str) -> "Channel":
+        return Channel(self._writer, with_subagent(self.members, subagent_id))
 
     def delta(self, name: str, text: str) -> None:
         if name != self._kind:

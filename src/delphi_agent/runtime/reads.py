@@ -89,7 +89,8 @@ async def _find_run(node: Node, caller: Caller, run_id: str) -> tuple[Session, R
     if stored and stored.namespace == caller.tenant:
         with suppress(NotFound):
             session = await sessions.find(node, caller, stored.session_id)
-            if session.key == stored.session_key and (run := await runs.current(node.store, session, stored)):
+            belongs = session.key == stored.session_key or session.open_run(run_id)
+            if belongs and (run := await runs.current(node.store, session, stored)):
                 return session, run
     raise NotFound("There is no such run.")
 

@@ -20,6 +20,13 @@ from delphi_agent.tasks import uninterrupted
 from delphi_agent.telemetry import metrics, tracing
 from delphi_agent.tenancy.identity import Caller
 
+SUBAGENT_EVENTS = {
+    "RUNNING": "subagent_started",
+    "COMPLETED": "subagent_completed",
+    "FAILED": "subagent_failed",
+    "ABORTED": "subagent_failed",
+}
+
 
 def cache_scope(tenant: str) -> str:
     return hashlib.sha256(tenant.encode()).hexdigest()[:32]
@@ -39,6 +46,10 @@ def announce(channel: Channel, entry: Entry) -> None:
             if name == "tool_completed":
                 data["files"] = entry.files
             channel.emit(name, data)
+    elif state := entry.subagent:
+        channel.emit(
+            SUBAGENT_EVENTS[state.status], {**state.model_dump(exclude_none=True), "entryId": entry.id}
+        )
 
 
 class RecordingHost(Host):
@@ -66,24 +77,25 @@ class RecordingHost(Host):
             raise Stop("QUOTA_REJECTED", message)
 
     async def stream(self, provider: Provider, request: Request, reply: Reply) -> None:
-        model, began, self.channel.first_delta_at = request.model, time.monotonic(), 0
-        with tracing.model_span(model) as span:
+        began, self.channel.first_delta_at = time.monotonic(), 0
+        with tracing.model_span(request.model) as span:
             try:
                 await provider.stream(request, reply)
             finally:
-                message = reply.message()
-                span.finish(message)
-                usage = message.usage
-                if message.content and not usage.total:  # or an abort would make a reply free
-                    usage = Usage(
-                        input_tokens=sum(map(estimate, request.messages)), output_tokens=estimate(message)
-                    )
-                self.spent(usage)
-                self.node.ledger.spend(self.caller, model, usage)
-                metrics.TOKENS.labels(model.id, "input").inc(usage.input_tokens)
-                metrics.TOKENS.labels(model.id, "output").inc(usage.output_tokens)
-                if self.channel.first_delta_at:
-                    metrics.FIRST_TOKEN_SECONDS.labels(model.id).observe(self.channel.first_delta_at - began)
+                if span.recording:
+                    span.finish(reply.message())
+                self._meter(request, reply, began)
+
+    def _meter(self, request: Request, reply: Reply, began: float) -> None:
+        model, usage = request.model, reply.usage
+        if not usage.total and (message := reply.message()).content:  # or an abort would make a reply free
+            usage = Usage(input_tokens=sum(map(estimate, request.messages)), output_tokens=estimate(message))
+        self.spent(usage)
+        self.node.ledger.spend(self.caller, model, usage)
+        metrics.TOKENS.labels(model.id, "input").inc(usage.input_tokens)
+        metrics.TOKENS.labels(model.id, "output").inc(usage.output_tokens)
+        if first := self.channel.first_delta_at:
+            metrics.FIRST_TOKEN_SECONDS.labels(model.id).observe(first - began)
 
     def spent(self, usage: Usage) -> None:
         """Told the usage of each model call."""

@@ -11,10 +11,11 @@ from delphi_agent.llm.messages import ToolCall
 from delphi_agent.runtime.events import resync
 from delphi_agent.runtime.owner import Owner
 from delphi_agent.runtime.publisher import Channel
-from delphi_agent.runtime.recording import announce
+from delphi_agent.runtime.recording import SUBAGENT_EVENTS, announce
 from delphi_agent.runtime.tree import walk
 
 MOST_RESUMES = 3
+_ABOUT_ENTRIES = {"message_end", "tool_completed", "compacted", *SUBAGENT_EVENTS.values()}
 
 
 async def complete_log(owner: Owner, channel: Channel) -> None:
@@ -25,17 +26,17 @@ async def complete_log(owner: Owner, channel: Channel) -> None:
         cursor = page[-1].id
         for event in page:
             started |= event.run_id == run_id and event.name == "run_started"
-            if started and event.name in ("message_end", "tool_completed", "compacted"):
+            if started and event.name in _ABOUT_ENTRIES:
                 said.add(orjson.loads(event.data)["entryId"])
     if not started:
         return owner.writer.add(resync(channel.members))
     unsaid = []
-    async for entry in walk(node.store, session.key, session.head):
+    async for entry in walk(node.store, session.key, session.newest, all_branches=True):
         if entry.run_id != run_id or entry.id in said:
             break
         unsaid.append(entry)
     for entry in reversed(unsaid):
-        announce(channel, entry)
+        announce(channel.of_subagent(entry.subagent_id) if entry.subagent_id else channel, entry)
 
 
 def calls_in_doubt(open_calls: Sequence[ToolCall], tools: Mapping[str, Tool[Any]]) -> set[str]:

@@ -37,7 +37,8 @@ async def current(store: Store, session: Session | None, run: Run) -> Run | None
 
 def end(session: Session, run: RunState, failure: Stop | None) -> None:
     """Moves the active run, or a queued one, to the outbox."""
-    run.status, run.ended_at = "COMPLETED", now_ms()
+    run.status = "COMPLETED"
+    run.ended_at = session.updated_at = now_ms()
     if failure:
         run.failure_type, run.message = cast(FailureType, failure.failure_type), str(failure)[:2000]
         run.status = "ABORTED" if run.failure_type == "ABORTED" else "FAILED"

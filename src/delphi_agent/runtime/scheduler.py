@@ -28,6 +28,7 @@ SWEEP_SECONDS = 0.4
 GRACE_SECONDS = 0.75
 # An ending stays in the outbox this long, so that a run which follows at once clears it in its own commit.
 SETTLE_SECONDS = 0.05
+FRESH_MS = 1000
 HELD_TOO_LONG = "The files of an earlier run could not be stored, and nobody started a run within an hour."
 
 
@@ -81,8 +82,9 @@ async def _see_through(execution: Execution) -> None:
     try:
         done = await execution.live()
         session = owner.session
-        if done and not session.active:
-            owner.let_go()
+        # After a long pause another node may have sent the ending, and Redis may have forgotten that since.
+        in_time = done and not session.active and now_ms() - session.updated_at < FRESH_MS
+        if in_time:
             await outbox.publish(node, session)  # frees the lease too
         else:
             await owner.release()
@@ -91,7 +93,7 @@ async def _see_through(execution: Execution) -> None:
         node.readers.local_runs.discard(execution.id)
     if not done:
         return
-    if session.queue or session.active:
+    if session.queue or not in_time:
         return await hand_on(node, session.namespace, session.id)
     await asyncio.sleep(SETTLE_SECONDS)
     if session.name not in node.owners and not await outbox.settle(node, session):
@@ -170,7 +172,7 @@ async def take_offers(node: Node) -> None:
     if node.draining:
         return await asyncio.sleep(1)
     for ticket, name in await node.coordinator.take():
-        await hand_on(node, *_split(name))
+        await node.background.spawn(hand_on(node, *_split(name)))  # a job, so that a drain waits for it
         await node.coordinator.acknowledge(ticket)
 
 

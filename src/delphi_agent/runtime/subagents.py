@@ -12,10 +12,9 @@ from delphi_agent.coordination.base import Lease
 from delphi_agent.data import new_id
 from delphi_agent.errors import Unavailable
 from delphi_agent.llm.messages import UserMessage
-from delphi_agent.runtime.events import envelope
 from delphi_agent.runtime.hosts import SubagentHost
 from delphi_agent.runtime.owner import Fenced
-from delphi_agent.runtime.publisher import Channel
+from delphi_agent.runtime.recording import announce
 from delphi_agent.runtime.tree import add_entry, walk
 from delphi_agent.store.records import Entry, Session, SubagentState
 from delphi_agent.tasks import cancel_all, uninterrupted
@@ -27,7 +26,6 @@ log = logging.getLogger(__name__)
 
 MOST_AT_ONCE = 8
 MAX_SUMMARY_CHARACTERS = 12_000
-_EVENTS = {"RUNNING": "subagent_started", "COMPLETED": "subagent_completed"}
 _BRIEF = (
     "You are a {role} subagent. Another agent gave you the task below, and reads only your final reply: "
     "make it a complete, short report."
@@ -94,7 +92,9 @@ class Subagents:
                 cleanup.push_async_callback(copy.close)
                 environment = run.environment_on(copy)
                 cleanup.push_async_callback(environment.close)
-            host = SubagentHost(run, state.subagent_id, state.role, self._channel(state), environment)
+            host = SubagentHost(
+                run, state.subagent_id, state.role, run.channel.of_subagent(state.subagent_id), environment
+            )
             await host.record(UserMessage.of(task))
             text = (await loop.run(run.agent_for(host, _BRIEF.format(role=state.role)), host)).text
         return text if len(text) <= MAX_SUMMARY_CHARACTERS else f"{text[:MAX_SUMMARY_CHARACTERS]}\n[cut]"
@@ -123,18 +123,9 @@ class Subagents:
                 add_entry(session, None, type="subagent", run_id=self._run.id, subagent_id=id, subagent=state)
             ]
 
-        await self._run.owner.commit(change)
+        [entry] = await self._run.owner.commit(change)
         self._states[id] = state
-        self._channel(state).emit(
-            _EVENTS.get(state.status, "subagent_failed"), state.model_dump(exclude_none=True)
-        )
-
-    def _channel(self, state: SubagentState) -> Channel:
-        run = self._run
-        members = envelope(
-            run.caller.tenant, run.caller.user, run.owner.session.id, run.id, state.subagent_id
-        )
-        return Channel(run.owner.writer, members)
+        announce(self._run.channel.of_subagent(id), entry)
 
     async def status(self, subagent_id: str) -> SubagentState:
         if state := self._states.get(subagent_id):

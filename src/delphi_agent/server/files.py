@@ -13,7 +13,7 @@ from delphi_agent.runtime.reads import Page
 from delphi_agent.runtime.views import EntryView
 from delphi_agent.server.identity import TheNode, Who
 from delphi_agent.server.openapi import RAW_ANSWER, RAW_BODY
-from delphi_agent.server.wire import Cursor, Limit, check_length, items_of
+from delphi_agent.server.wire import Cursor, Limit, body_of, check_length, items_of
 from delphi_agent.workspace.workspaces import FileInfo
 
 router = APIRouter(prefix="/api/sessions/{session_id}", tags=["files"])
@@ -70,7 +70,7 @@ async def upload_file(
     async with changes.files(
         node, caller, session_id, "file_uploaded", create=True, project=project
     ) as change:
-        change.result = await node.workspaces.put(change.key, change.snapshot, path, request.stream(), limit)
+        change.result = await node.workspaces.put(change.key, change.snapshot, path, body_of(request), limit)
     return EntryView.of(change.entry)
 
 
@@ -97,5 +97,5 @@ async def upload_workspace(
     async with changes.files(
         node, caller, session_id, "workspace_uploaded", create=True, project=project
     ) as change:
-        change.result = await node.workspaces.replace(change.key, change.snapshot, request.stream(), limit)
+        change.result = await node.workspaces.replace(change.key, change.snapshot, body_of(request), limit)
     return EntryView.of(change.entry)

@@ -1,7 +1,7 @@
 """Reading bodies and writing answers."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Query, Request, Response
@@ -17,6 +17,8 @@ from delphi_agent.runtime.streams import Stream
 
 T = TypeVar("T")
 
+UPLOAD_IDLE_SECONDS = 60
+
 Limit = Annotated[int, Query(ge=1, le=10_000)]
 Cursor = Annotated[str | None, Query(max_length=8192, description="The X-Next-Cursor of the page before")]
 
@@ -31,6 +33,20 @@ def check_length(request: Request, limit: int, what: str) -> None:
     """Refuses a body that says it is too large before any of it is read."""
     if int(request.headers.get("content-length", 0)) > limit:
         raise TooLarge(f"The body is over {what} of {limit} bytes.")
+
+
+async def body_of(request: Request) -> AsyncIterator[bytes]:
+    """An upload holds its session's lock, so one that stalls is given up."""
+    chunks = request.stream()
+    while True:
+        try:
+            async with asyncio.timeout(UPLOAD_IDLE_SECONDS):
+                chunk = await anext(chunks, None)
+        except TimeoutError:
+            raise BadRequest(f"No more of the body came for {UPLOAD_IDLE_SECONDS} s.") from None
+        if chunk is None:
+            return
+        yield chunk
 
 
 async def read_json(request: Request) -> Any:

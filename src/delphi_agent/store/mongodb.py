@@ -187,7 +187,11 @@ class MongoStore:
             for r in write.new_runs
         ]
         runs += [
-            UpdateOne({"_id": r.id}, {"$set": {"body": fitting(r.model_dump_json())}})
+            # Only once: this is written even by a node whose compare-and-set then fails.
+            UpdateOne(
+                {"_id": r.id, "ended": None},
+                {"$set": {"ended": True, "session_key": r.session_key, "body": fitting(r.model_dump_json())}},
+            )
             for r in write.ended_runs
         ]
         audit = [

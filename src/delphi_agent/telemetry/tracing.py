@@ -28,6 +28,7 @@ _own_provider: "TracerProvider | None" = None
 class _Outcome:
     def __init__(self, span: "Span | None" = None) -> None:
         self._span = span
+        self.recording = span is not None
 
     def fail(self, error_type: str) -> None:
         if self._span:

@@ -15,7 +15,12 @@ from delphi_agent.settings.schema import Access
 from delphi_agent.store.records import Answer
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.output import MAX_BYTES, head
+from delphi_agent.workspace.working_copy import SnapshotError
 
+OUTCOME_UNKNOWN = (
+    "The server stopped during this call, so its outcome is unknown. It was not repeated: "
+    "check whether it took effect before you try it again."
+)
 ORCHESTRATOR = "ORCHESTRATOR"
 _STUDYING = {Category.READONLY, Category.INSTRUCTIONAL}
 ROLES = {
@@ -100,7 +105,7 @@ def _limited(inner: Handler) -> Handler:
     async def handle(call: ToolCall, context: ToolContext) -> Output:
         try:
             output = await inner(call, context)
-        except Denied:
+        except (Denied, SnapshotError):
             raise
         except ToolError as error:
             output = Output(str(error), is_error=True)
@@ -153,10 +158,7 @@ def _run(in_doubt: Callable[[ToolCall], bool]) -> ToolHandler:
         arguments = validate(tool, call)
         reaches_out = tool.category == Category.EXECUTABLE and context.environment.networked
         if in_doubt(call) and (reaches_out or not tool.repeatable):
-            raise ToolError(
-                "The server stopped during this call, so its outcome is unknown. It was not repeated: "
-                "check whether it took effect before you try it again."
-            )
+            raise ToolError(OUTCOME_UNKNOWN)
         return await tool.run(arguments, context)
 
     return handle
