@@ -13,11 +13,19 @@ from starlette.types import Receive, Scope, Send
 from delphi_agent.errors import Forbidden
 from delphi_agent.runtime import lifecycle
 from delphi_agent.runtime.node import Node
-from delphi_agent.server import actuator, catalog, chat, errors, files, openapi, sessions, tenant
+from delphi_agent.server import actuator, ag_ui, catalog, chat, errors, files, openapi, sessions, tenant
 from delphi_agent.server.identity import Identify, Identity
 from delphi_agent.settings.schema import Settings
 
-ROUTERS = [chat.router, sessions.router, files.router, catalog.router, tenant.router, actuator.router]
+ROUTERS = [
+    chat.router,
+    ag_ui.router,
+    sessions.router,
+    files.router,
+    catalog.router,
+    tenant.router,
+    actuator.router,
+]
 
 
 class DelphiApp(FastAPI):

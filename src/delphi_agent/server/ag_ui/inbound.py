@@ -1,0 +1,186 @@
+"""Turns an AG-UI request into chat requests.
+
+The client sends its whole history, and the session has its own. What follows the client's last reply is new:
+user messages become a prompt, and tool messages and `resume` answer the calls that a run waits on.
+"""
+
+import hashlib
+from contextlib import suppress
+from typing import Any
+
+from ag_ui.core import ResumeEntry, RunAgentInput, ToolMessage
+from pydantic import ValidationError
+
+from delphi_agent.data import explain, nested_deeper
+from delphi_agent.errors import BadRequest, Conflict, DelphiError, NotFound
+from delphi_agent.llm.messages import Message
+from delphi_agent.runtime import chat, events, inputs, sessions
+from delphi_agent.runtime.node import Node
+from delphi_agent.runtime.requests import ChatRequest, check_session_id, parse
+from delphi_agent.runtime.streams import Said, Stream
+from delphi_agent.runtime.tree import walk
+from delphi_agent.server.ag_ui.messages import attachments_of, conversation, text_of, transcript
+from delphi_agent.store.records import Answer, RunState, Session
+from delphi_agent.tenancy.identity import Caller
+
+MAX_DEPTH = 100
+COMPARED_MESSAGES = 32
+MOVED_ON = "The user wrote a new message instead of answering."
+
+
+def session_id_of(thread_id: str) -> str:
+    """The thread's id where it can be, so that a front end can reach the thread's files."""
+    try:
+        return check_session_id(thread_id)
+    except BadRequest:
+        return _digest(thread_id)
+
+
+class Turn:
+    def __init__(self, node: Node, caller: Caller, body: Any, agent: str | None) -> None:
+        if nested_deeper(body, MAX_DEPTH):
+            raise BadRequest("The body is nested too deeply.")
+        try:
+            self.input = RunAgentInput.model_validate(body)
+        except ValidationError as error:
+            raise BadRequest(explain(error)) from None
+        if not (self.input.thread_id and self.input.run_id):
+            raise BadRequest("threadId and runId must not be empty.")
+        self.abandoned: list[str] = []  # the calls that waited in a run which this turn aborts
+        self._node, self._caller, self._agent = node, caller, agent or None
+        self._session_id = session_id_of(self.input.thread_id)
+        self._earlier, _, self._new = conversation(self.input)
+
+    async def start(self) -> Stream:
+        session = None
+        with suppress(NotFound):  # if it is somebody else's, the request is refused when it is sent
+            session = await sessions.find(self._node, self._caller, self._session_id)
+        active = session.active if session else None
+        waiting = active if active and active.status == "WAITING" else None
+        answers = self._answers(waiting) if waiting else []
+        if any(message.role == "user" for message in self._new):
+            prompt = self._prompt(await self._stored(session), idle=not active)
+            return await self._say(prompt, waiting, answers)
+        if answers:
+            return await self._respond(answers)
+        if any(entry.status == "resolved" for entry in self.input.resume or ()):
+            raise Conflict("That interrupt is not waiting: it was answered, or it expired.", "not_waiting")
+        if waiting or self.input.resume:  # asks again, or lets the client forget interrupts that are gone
+            pending = [request.model_dump() for request in waiting.pending_inputs] if waiting else []
+            return Said([events.said("ack", b"", {"pendingInputs": pending})])
+        if not session:
+            raise BadRequest("messages: there is no new user message to answer.")
+        return await self._run({"command": "continue"})
+
+    async def _say(self, prompt: dict[str, Any], waiting: RunState | None, answers: list[Answer]) -> Stream:
+        """The run that waits takes the message if the turn also answers it. Any other run gives way."""
+        if waiting:
+            self.abandoned = [request.tool_call_id for request in waiting.pending_inputs]
+            if answers and (complete := _completed(waiting, answers)):
+                await self._send({**prompt, "command": "steer"})
+                return await self._respond(complete, "after steer")
+        # A front end's stop button only closes the connection, so the last run may still be at work.
+        return await self._run({**prompt, "queueMode": "INTERRUPT"})
+
+    async def _run(self, body: dict[str, Any]) -> Stream:
+        tools = [
+            {"name": tool.name, "description": tool.description, "inputSchema": tool.parameters or {}}
+            for tool in self.input.tools or ()
+        ]
+        return await self._send({**body, "agent": self._agent, "tools": tools})
+
+    async def _respond(self, answers: list[Answer], step: str = "") -> Stream:
+        return await self._send({"command": "respond", "commandArgs": {"responses": answers}}, step)
+
+    async def _send(self, body: dict[str, Any], step: str = "") -> Stream:
+        request = parse(ChatRequest, {**body, "sessionId": self._session_id})
+        key = _digest(f"ag-ui\n{self._session_id}\n{step}\n{self.input.run_id}")
+        try:
+            return await chat.handle(self._node, self._caller, request, key)
+        except Conflict as error:
+            if error.code == "idempotency_conflict":
+                raise Conflict(
+                    "This runId has been used in this thread. Use a new one.", error.code
+                ) from None
+            raise
+
+    def _answers(self, run: RunState) -> list[Answer]:
+        resumed = {entry.interrupt_id: entry for entry in self.input.resume or ()}
+        results = {message.tool_call_id: message for message in self._new if message.role == "tool"}
+        answers = []
+        for request in run.pending_inputs:
+            if request.kind == "approval" and request.tool_call_id in resumed:
+                answers.append(_decision(resumed[request.tool_call_id]))
+            elif request.kind == "tool" and request.tool_call_id in results:
+                answers.append(_result(results[request.tool_call_id]))
+        return answers
+
+    async def _stored(self, session: Session | None) -> list[Message]:
+        """The session's last messages, newest first, without failed replies."""
+        found: list[Message] = []
+        if session:
+            async for entry in walk(self._node.store, session.key, session.head):
+                if (message := entry.message) and not (message.role == "assistant" and message.failed):
+                    found.append(message)
+                if len(found) == COMPARED_MESSAGES:
+                    break
+        return found
+
+    def _prompt(self, stored: list[Message], idle: bool) -> dict[str, Any]:
+        # A user message with no reply after it was either refused, or stored by a run that failed.
+        *unanswered, last = [message for message in self._new if message.role == "user"]
+        text, attachments = text_of(last), attachments_of(last)
+        if idle and not attachments and stored and stored[0].role == "user" and _holds(stored[0], text):
+            return {"command": "continue"}
+        taken = [message for message in stored if message.role == "user"][: len(unanswered)]
+        missed = [old for old in map(text_of, unanswered) if not any(_holds(m, old) for m in taken)]
+        notes = [f"{item.description}: {item.value}" for item in self.input.context or ()]
+        notes += [text_of(message) for message in self._new if message.role in ("system", "developer")]
+        parts = [*missed, text, _tagged("context", "\n".join(notes))]
+        if not stored:
+            parts.append(_tagged("earlier_conversation", transcript(self._earlier)))
+        return {"prompt": "\n\n".join(filter(None, parts)), "attachments": attachments}
+
+
+def _decision(entry: ResumeEntry) -> Answer:
+    if entry.status == "cancelled":
+        return Answer(tool_call_id=entry.interrupt_id, decision="deny")
+    payload = entry.payload if isinstance(entry.payload, dict) else {"approved": entry.payload}
+    approved, message = payload.get("approved"), payload.get("message")
+    if not isinstance(approved, bool) or not isinstance(message, str | None):
+        raise BadRequest("resume: a payload needs `approved`, true or false, and may add a `message`.")
+    if approved and payload.get("editedArgs") is not None:
+        raise BadRequest("resume: a call's arguments cannot be edited. Deny it, with a message.")
+    return Answer(tool_call_id=entry.interrupt_id, decision="allow" if approved else "deny", message=message)
+
+
+def _result(message: ToolMessage) -> Answer:
+    text = "\n".join(filter(None, [text_of(message), message.error]))
+    return Answer(tool_call_id=message.tool_call_id, result=text, is_error=bool(message.error))
+
+
+def _completed(run: RunState, answers: list[Answer]) -> list[Answer] | None:
+    """The answers, with a denial for each call that has none. None if the run would refuse them."""
+    given = {answer.tool_call_id: answer for answer in answers}
+    complete = [
+        given.get(request.tool_call_id)
+        or Answer(tool_call_id=request.tool_call_id, decision="deny", message=MOVED_ON)
+        for request in run.pending_inputs
+    ]
+    try:
+        inputs.answer(run.model_copy(), complete)
+    except DelphiError:
+        return None
+    return complete
+
+
+def _holds(message: Message, text: str) -> bool:
+    return f"\n\n{text}\n\n" in f"\n\n{message.text}\n\n"
+
+
+def _tagged(tag: str, text: str) -> str:
+    return text and f"<{tag}>\n{text}\n</{tag}>"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
