@@ -74,6 +74,10 @@ class Context:
         last = self.last()
         return last.role != "assistant" if last else self.summary is not None
 
+    def has_call(self, call_id: str) -> bool:
+        """Some providers number the calls of each reply from 0, and an approval must not fit two calls."""
+        return any(m.role == "tool" and m.tool_call_id == call_id for m in self.messages)
+
     def open_calls(self) -> tuple[AssistantMessage | None, list[ToolCall]]:
         """The reply that the conversation stands at, and those of its calls that have no result yet."""
         answered = set()

@@ -96,7 +96,7 @@ async def _attempt(agent: Agent, host: Host) -> None:
     allowance = tokens.output_allowance(model, _size(agent, host))
     messages = repair(host.context.visible(), model)
     request = Request(model, agent.system, messages, host.offered, allowance, True, agent.cache_scope)
-    reply = Reply(model, host.on_delta)
+    reply = Reply(model, host.on_delta, host.context.has_call)
     host.emit("message_start", {"role": "assistant"})
     try:
         await host.stream(agent.provider, request, reply)

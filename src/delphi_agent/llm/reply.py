@@ -53,11 +53,16 @@ class Reply:
     Each method that adds to the reply raises ModelError once it is too large to store.
     """
 
-    def __init__(self, model: Model, on_delta: Callable[[str, str], None]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        on_delta: Callable[[str, str], None],
+        id_taken: Callable[[str], bool] = lambda id: False,
+    ) -> None:
         self.model = model
         self.usage = Usage()
         self.cut_off = False
-        self._on_delta = on_delta
+        self._on_delta, self._id_taken = on_delta, id_taken
         self._drafts: list[Draft] = []
         self._open: Draft | None = None
         self._call_ids: set[str] = set()
@@ -98,7 +103,7 @@ class Reply:
     def call(self, name: str, arguments: str | dict[str, Any] = "", id: str = "") -> Draft:
         """Starts a tool call. More of it may follow through `extend`."""
         id = self._admit(id)
-        if not id or len(id) > _MAX_NAME or id in self._call_ids:
+        if not id or len(id) > _MAX_NAME or id in self._call_ids or self._id_taken(id):
             id = new_id("call")
         self._call_ids.add(id)
         draft = self._start("call")

@@ -28,6 +28,7 @@ class Call:
     keyed: bool = False  # it has an Idempotency-Key
     repeat: bool = False
     refused: bool = False
+    follows: tuple[str, int] | None = None  # for a command that streams a run: its id, and the cursor
     _counted: bool = False
 
     def audit(self, action: str, **details: Any) -> None:
@@ -69,7 +70,7 @@ class Call:
     def remember_in(self, session: Session) -> None:
         """Keeps a retry of this command from taking effect twice."""
         if self.keyed:
-            session.applied = [*session.applied[1 - REMEMBERED_COMMANDS :], self.id]
+            session.applied = dict([*session.applied.items(), (self.id, self.follows)][-REMEMBERED_COMMANDS:])
 
     async def commit(self, session: Session, *runs: Run) -> bool:
         """Stores a change that needs no lease, and tells the owner. False if the session has changed."""

@@ -11,7 +11,7 @@ from delphi_agent.runtime.node import Node
 from delphi_agent.runtime.requests import NewSession, check_namespace
 from delphi_agent.runtime.tree import add_at_head
 from delphi_agent.store.base import Write
-from delphi_agent.store.records import Entry, Session
+from delphi_agent.store.records import Entry, RunInput, Session
 from delphi_agent.tenancy.identity import Caller
 from delphi_agent.workspace.working_copy import Snapshot
 
@@ -49,7 +49,9 @@ async def files(
 async def create(node: Node, caller: Caller, request: NewSession) -> Session:
     check_namespace(caller, request.namespace)
     options = profiles.options_of(request)
-    profiles.check_overrides(profiles.resolve(node.settings, node.models, caller.tenant, options), request)
+    profiles.check_overrides(
+        profiles.resolve(node.settings, node.models, caller.tenant, options), RunInput(options=options)
+    )
     async with sessions.locked(node, caller, request.session_id or new_id("session"), create=True) as owner:
         if not owner.session.deleted:
             raise Conflict("A session with that id exists already.", "session_exists")

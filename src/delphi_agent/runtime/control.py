@@ -4,7 +4,7 @@ from delphi_agent.llm.messages import UserMessage
 from delphi_agent.runtime import inputs, prompts, runs, scheduler, sessions
 from delphi_agent.runtime.calls import Call
 from delphi_agent.runtime.streams import Said, Stream
-from delphi_agent.store.records import Session
+from delphi_agent.store.records import RunState, Session
 
 MOST_STEERS = 100
 MAX_STEER_BYTES = 6 << 20  # they wait in the session's own document
@@ -66,11 +66,13 @@ async def respond(call: Call) -> Stream:
         session = await sessions.find(node, call.caller, call.session_id)
         run = session.active
         if call.id in session.applied:
-            return Said([call.ack(True, run.id if run else None)])
+            first = session.applied[call.id]
+            return call.follow(session, *first, midway=True) if first else _still_waiting(call, run)
         node.refuse_if_draining()
         taken = inputs.answer(run, call.request.command_args.responses)
         assert run
         newest = await node.coordinator.tail(session.key, 1)
+        call.follows = None if run.pending_inputs else (run.id, newest[0].id if newest else 0)
         if await call.commit(session):
             break
     for request, answer in taken:
@@ -81,8 +83,14 @@ async def respond(call: Call) -> Stream:
         }
         call.audit("input_answered", runId=run.id, **details)
     await node.ledger.flush()
-    if run.pending_inputs:
-        pending = [request.model_dump() for request in run.pending_inputs]
-        return Said([call.ack(True, run.id, status="WAITING", pendingInputs=pending)])
+    if not call.follows:
+        return _still_waiting(call, run)
     node.background.spawn(scheduler.hand_on(node, session.namespace, session.id))
-    return call.follow(session, run.id, newest[0].id if newest else 0, midway=True)
+    return call.follow(session, *call.follows, midway=True)
+
+
+def _still_waiting(call: Call, run: RunState | None) -> Stream:
+    if not run:
+        return Said([call.ack(True)])
+    pending = [request.model_dump() for request in run.pending_inputs]
+    return Said([call.ack(True, run.id, status=run.status, pendingInputs=pending)])

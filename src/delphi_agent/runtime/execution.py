@@ -153,6 +153,9 @@ class Execution:
                 self.channel.emit("run_resumed", {"reason": reason, "nodeId": node.id})
             await self.subagents.fail_orphans()
         self.profile = profiles.resolve(node.settings, node.models, tenant, session.options)
+        profiles.check_overrides(
+            self.profile, self.input
+        )  # a run ahead in the queue may have changed the agent
         self.tools = await node.toolbox.tools(tenant, self.profile.name, self.input.tools)
         path = await node.paths.take(
             session.key, self._opening[0].parent_id if self._opening else session.head

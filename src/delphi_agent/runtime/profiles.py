@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from delphi_agent.errors import BadRequest
 from delphi_agent.llm.catalog import ModelCatalog
 from delphi_agent.llm.models import Model
-from delphi_agent.runtime.requests import ChatRequest, NewSession
+from delphi_agent.runtime.requests import NewSession
 from delphi_agent.settings.schema import AgentSettings, Settings
-from delphi_agent.store.records import Options
+from delphi_agent.store.records import Options, RunInput
 
 DEFAULT_SYSTEM_PROMPT = (
     "You are a capable assistant. Your files are in /workspace, where relative paths start, and they are "
@@ -64,15 +64,15 @@ def merge(old: Options, new: Options) -> Options:
     return old.model_copy(update=changes) if changes else old
 
 
-def check_overrides(profile: Profile, request: NewSession) -> None:
+def check_overrides(profile: Profile, input: RunInput) -> None:
     allowed = set(profile.agent.overridable)
-    given: dict[str, object] = {
-        "systemPrompt": request.system_prompt,
-        "provider": None if "modelId" in allowed else request.provider,
-        "modelId": request.model_id,
+    given = {
+        "systemPrompt": input.options.system_prompt,
+        "provider": None if "modelId" in allowed else input.options.provider,
+        "modelId": input.options.model_id,
+        "tools": input.tools or None,
+        "outputSchema": input.output_schema,
     }
-    if isinstance(request, ChatRequest):
-        given |= {"tools": request.tools or None, "outputSchema": request.output_schema}
     for key, value in given.items():
         if value is not None and key not in allowed:
             raise BadRequest(f"The agent {profile.name} does not let a request set {key}.")

@@ -19,20 +19,18 @@ async def prepare(call: Call, session: Session) -> RunInput:
     node, request, tenant = call.node, call.request, call.caller.tenant
     options = profiles.options_of(request)
     profile = profiles.resolve(node.settings, node.models, tenant, profiles.merge(session.options, options))
-    profiles.check_overrides(profile, request)
+    input = RunInput(options=options, tools=request.tools, output_schema=request.output_schema)
+    profiles.check_overrides(profile, input)
     if request.tools:
-        node.toolbox.check_names(tenant, request.tools)
+        node.toolbox.check_names(tenant, profile.agent, request.tools)
     if request.attachments and not profile.model.images:
         raise BadRequest(f"The model {profile.model.id} takes only text. Choose one that takes images.")
     images = [await _image(call, session, n, attachment) for n, attachment in enumerate(request.attachments)]
     if sum(len(image.data) for image in images) > MAX_ATTACHED_BYTES:
         raise TooLarge("The attachments are over 8 MiB together. Send fewer.")
-    message = None
     if request.prompt:
-        message = UserMessage(content=[Text(text=node.catalog.expand(tenant, request.prompt)), *images])
-    return RunInput(
-        message=message, options=options, tools=request.tools, output_schema=request.output_schema
-    )
+        input.message = UserMessage(content=[Text(text=node.catalog.expand(tenant, request.prompt)), *images])
+    return input
 
 
 async def _image(call: Call, session: Session, number: int, attachment: Attachment) -> Image:

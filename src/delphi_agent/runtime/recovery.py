@@ -35,6 +35,8 @@ async def complete_log(owner: Owner, channel: Channel) -> None:
         if entry.run_id != run_id or entry.id in said:
             break
         unsaid.append(entry)
+    if any(entry.message for entry in unsaid):  # its last deltas, or its tool_started, died with the node
+        owner.writer.add(resync(channel.members))
     for entry in reversed(unsaid):
         announce(channel.of_subagent(entry.subagent_id) if entry.subagent_id else channel, entry)
 

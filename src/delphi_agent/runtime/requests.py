@@ -20,7 +20,16 @@ MAX_SYSTEM_PROMPT_BYTES = 512 << 10
 QueueMode = Literal["REJECT", "FOLLOWUP", "INTERRUPT", "STEER", "DROP"]
 Command = Literal["abort", "steer", "continue", "compact", "fork", "navigate", "respond"]
 Label = Annotated[str, Field(max_length=256)]
-_BLANK_IS_ABSENT = ("namespace", "sessionId", "projectKey", "provider", "modelId", "queueMode", "command")
+_BLANK_IS_ABSENT = {
+    "namespace",
+    "sessionId",
+    "projectKey",
+    "agent",
+    "provider",
+    "modelId",
+    "queueMode",
+    "command",
+}
 
 
 def check_session_id(session_id: str) -> str:

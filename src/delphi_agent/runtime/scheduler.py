@@ -35,6 +35,7 @@ HELD_TOO_LONG = "The files of an earlier run could not be stored, and nobody sta
 async def start(node: Node, session: Session, run: Run) -> Owner | Refusal:
     """Claims the session for a run that is new, queued, answered or orphaned, and sets it going."""
     known = session.open_run(run.id)
+    expired = known.pending_inputs if known and not known.abort_requested else []
     state, input = known or run.state, run.input or RunInput()
     fresh, crashed = state is not session.active, state.status == "RUNNING"
     opening: list[Entry] = []
@@ -57,7 +58,10 @@ async def start(node: Node, session: Session, run: Run) -> Owner | Refusal:
     lease = Lease(session.name, run.id, node.settings.lease_ttl_ms, pool=session.namespace, log=session.key)
     owner = await Owner.claim(node, session, state.user_id, lease, activate, slots, () if known else [run])
     if isinstance(owner, Owner):
-        _note_start(node, session, Caller(session.namespace, state.user_id), run.id, fresh, crashed)
+        caller = Caller(session.namespace, state.user_id)
+        _note_start(node, session, caller, run.id, fresh, crashed)
+        for request in expired:
+            node.ledger.audit(caller, session.id, "input_expired", runId=run.id, toolName=request.tool_name)
         node.readers.local_runs.add(run.id)
         node.background.spawn(_see_through(Execution(owner, input, opening if fresh else None, crashed)))
     return owner

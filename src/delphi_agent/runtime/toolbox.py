@@ -8,7 +8,7 @@ from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolErro
 from delphi_agent.catalog.catalog import Catalog
 from delphi_agent.catalog.skills import Skill
 from delphi_agent.errors import BadRequest, ConfigError
-from delphi_agent.settings.schema import Settings
+from delphi_agent.settings.schema import AgentSettings, Settings
 from delphi_agent.store.records import ClientTool
 from delphi_agent.tools.bash import BASH
 from delphi_agent.tools.context import ToolContext
@@ -44,10 +44,10 @@ class Toolbox:
             found.setdefault(tool.name, tool)
         return found
 
-    def check_names(self, tenant: str, client: Sequence[ClientTool]) -> None:
+    def check_names(self, tenant: str, agent: AgentSettings, client: Sequence[ClientTool]) -> None:
         taken = {tool.name for tool in (*self._fixed, *self._skills_of(tenant))}
         for tool in client:
-            if tool.name in taken:
+            if tool.name in taken or any(tool.name.startswith(f"{server}_") for server in agent.mcp_servers):
                 raise BadRequest(f"tools: the name {tool.name} is taken. Choose another.")
             taken.add(tool.name)
 

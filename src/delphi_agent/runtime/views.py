@@ -1,10 +1,20 @@
-"""Sessions, runs and entries as callers see them."""
+"""The records that the API answers with."""
 
 from typing import Any, Literal, Self
 
+from delphi_agent.catalog.documents import Problem
 from delphi_agent.data import Record, iso
 from delphi_agent.llm.messages import Image, StopReason, Text, Thinking, ToolCall, Usage
-from delphi_agent.store.records import Entry, FailureType, PendingInput, Run, Session, Status, SubagentState
+from delphi_agent.store.records import (
+    Entry,
+    FailureType,
+    PendingInput,
+    Run,
+    Session,
+    Status,
+    SubagentState,
+    UsageRow,
+)
 
 
 class SessionView(Record):
@@ -102,3 +112,76 @@ class EntryView(Record):
         elif entry.compaction:
             fields["text"] = entry.compaction.summary.text
         return cls.model_validate(fields)
+
+
+class ModelView(Record):
+    id: str
+    provider: str
+    name: str
+    api: str
+    context_window: int
+    max_tokens: int
+    images: bool
+    default: bool
+
+
+class AgentView(Record):
+    name: str
+    description: str
+    provider: str
+    model_id: str
+    overridable: list[str]
+    default: bool
+
+
+class Reloaded(Record):
+    skills: int
+    prompts: int
+    resources: int
+    problems: list[Problem]
+
+
+class Me(Record):
+    tenant: str
+    user: str
+    admin: bool
+
+
+class AuditView(Record):
+    id: str
+    namespace: str
+    user_id: str
+    session_id: str | None
+    action: str
+    timestamp: str
+    details: dict[str, Any]
+
+
+class UsageView(Record):
+    namespace: str
+    date: str
+    user_id: str | None
+    model: str | None
+    total_input_tokens: int  # the cached ones included
+    total_output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    total_requests: int
+    total_tool_calls: int
+    cost: float  # of the models that have prices
+
+    @classmethod
+    def of(cls, row: UsageRow) -> Self:
+        return cls(
+            namespace=row.namespace,
+            date=row.date,
+            user_id=row.user_id or None,
+            model=row.model or None,
+            total_input_tokens=row.input_tokens,
+            total_output_tokens=row.output_tokens,
+            cache_read_tokens=row.cache_read_tokens,
+            cache_write_tokens=row.cache_write_tokens,
+            total_requests=row.requests,
+            total_tool_calls=row.tool_calls,
+            cost=round(row.cost, 9),
+        )

@@ -2,44 +2,16 @@
 
 from fastapi import APIRouter
 
-from delphi_agent.catalog.documents import Problem
 from delphi_agent.catalog.resources import Resource
 from delphi_agent.catalog.skills import Skill
 from delphi_agent.catalog.templates import Template
-from delphi_agent.data import Record
 from delphi_agent.errors import NotFound
 from delphi_agent.runtime import lifecycle, profiles
+from delphi_agent.runtime.views import AgentView, ModelView, Reloaded
 from delphi_agent.server.identity import ANYONE, Admin, TheNode, Who
 from delphi_agent.store.records import Options
 
 router = APIRouter(prefix="/api/catalog", tags=["catalog"])
-
-
-class ModelView(Record):
-    id: str
-    provider: str
-    name: str
-    api: str
-    context_window: int
-    max_tokens: int
-    images: bool
-    default: bool
-
-
-class AgentView(Record):
-    name: str
-    description: str
-    provider: str
-    model_id: str
-    overridable: list[str]
-    default: bool
-
-
-class Reloaded(Record):
-    skills: int
-    prompts: int
-    resources: int
-    problems: list[Problem]
 
 
 @router.get("/models", dependencies=ANYONE)

@@ -1,13 +1,14 @@
 """The caller's own identity, and the tenant's audit log and usage."""
 
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
 
-from delphi_agent.data import Record, iso
+from delphi_agent.data import iso
 from delphi_agent.errors import BadRequest
 from delphi_agent.runtime.reads import Page
+from delphi_agent.runtime.views import AuditView, Me, UsageView
 from delphi_agent.server.identity import Admin, TheNode, Who
 from delphi_agent.server.wire import Cursor, Limit, items_of
 from delphi_agent.store.records import UsageRow
@@ -18,52 +19,6 @@ router = APIRouter(prefix="/api", tags=["tenant"])
 From = Annotated[str | None, Query(alias="from", description="An ISO 8601 date or time; UTC unless it says")]
 To = Annotated[str | None, Query(description="Likewise, and included")]
 _GROUPS: dict[str, Literal["user_id", "model"]] = {"user": "user_id", "model": "model"}
-
-
-class Me(Record):
-    tenant: str
-    user: str
-    admin: bool
-
-
-class AuditView(Record):
-    id: str
-    namespace: str
-    user_id: str
-    session_id: str | None
-    action: str
-    timestamp: str
-    details: dict[str, Any]
-
-
-class UsageView(Record):
-    namespace: str
-    date: str
-    user_id: str | None
-    model: str | None
-    total_input_tokens: int  # the cached ones included
-    total_output_tokens: int
-    cache_read_tokens: int
-    cache_write_tokens: int
-    total_requests: int
-    total_tool_calls: int
-    cost: float  # of the models that have prices
-
-    @classmethod
-    def of(cls, row: UsageRow) -> "UsageView":
-        return cls(
-            namespace=row.namespace,
-            date=row.date,
-            user_id=row.user_id or None,
-            model=row.model or None,
-            total_input_tokens=row.input_tokens,
-            total_output_tokens=row.output_tokens,
-            cache_read_tokens=row.cache_read_tokens,
-            cache_write_tokens=row.cache_write_tokens,
-            total_requests=row.requests,
-            total_tool_calls=row.tool_calls,
-            cost=round(row.cost, 9),
-        )
 
 
 @router.get("/me")

@@ -133,7 +133,8 @@ class Session(Record):
     held_until: int | None = None  # a snapshot failed: the queue waits for a caller until then
     steers: list[UserMessage] = Field(default_factory=list)
     endings: list[RunState] = Field(default_factory=list)  # the outbox
-    applied: list[str] = Field(default_factory=list)  # recent commands that a retry must not repeat
+    # Recent commands that a retry must not repeat, each with the run and cursor that its stream began at.
+    applied: dict[str, tuple[str, int] | None] = Field(default_factory=dict)
     deleted: bool = False
 
     @property

@@ -141,7 +141,7 @@ async def _call(function: Function, hidden: list[str], context: ToolContext) -> 
     def update(text: str) -> None:
         loop.call_soon_threadsafe(show, text)
 
-    call = partial(function, **dict.fromkeys(hidden, replace(context, update=update)))
+    call = partial(function, **{name: replace(context, update=update) for name in hidden})
     try:
         result = await loop.run_in_executor(_threads, contextvars.copy_context().run, call)
     finally:

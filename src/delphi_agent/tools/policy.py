@@ -142,7 +142,7 @@ def _answered(
                 validate(tool, call)  # nobody is asked about a call with bad arguments
                 raise Denied("Denied: the call was not approved.")
             if answer.decision == "deny":
-                raise Denied(f"Denied by the user. {answer.message or ''}".strip())
+                raise Denied(f"Denied. {head(answer.message or 'The user said no.')[0]}")
             if isinstance(tool, ClientSideTool):
                 text = (
                     answer.result if isinstance(answer.result, str) else orjson.dumps(answer.result).decode()
