@@ -83,8 +83,9 @@ class Translator:
                 for call_id in self._abandoned:
                     self._result(speaker, call_id, "Not run: the user wrote a new message.")
             case "plan_updated":
+                plan = {"task": data["task"], "steps": data["steps"]}
                 state = self._input.state if isinstance(self._input.state, dict) else {}
-                self._emit("STATE_SNAPSHOT", snapshot={**state, "plan": data})
+                self._emit("STATE_SNAPSHOT", snapshot={**state, "plan": plan})
             case "subagent_completed" | "subagent_failed":
                 self._end_subagent(data["subagentId"], data)
             case "retrying" | "compacted":
