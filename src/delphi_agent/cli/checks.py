@@ -1,0 +1,180 @@
+"""What `delphi doctor` checks. Opening a back end would set it up or join its cluster, so these only look."""
+
+import asyncio
+import errno
+import os
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Literal
+
+from delphi_agent.app import make_store
+from delphi_agent.catalog.discovery import find_skills
+from delphi_agent.catalog.documents import Problem
+from delphi_agent.catalog.resources import find_resources
+from delphi_agent.catalog.templates import find_templates
+from delphi_agent.cli.process import bind
+from delphi_agent.coordination.redis_address import parse_url
+from delphi_agent.coordination.redis_connection import Connection
+from delphi_agent.errors import ConfigError, Unavailable
+from delphi_agent.llm.catalog import ModelCatalog
+from delphi_agent.llm.registry import Providers
+from delphi_agent.sandbox.base import NO_SANDBOX_HINT, SandboxError
+from delphi_agent.sandbox.choose import diagnose
+from delphi_agent.sandbox.programs import output_of, ripgrep
+from delphi_agent.settings.load import check_exposure, load_settings
+from delphi_agent.settings.schema import Settings
+from delphi_agent.workspace.workspaces import Workspaces
+
+Verdict = Literal["ok", "warn", "FAIL"]  # FAIL: the server could not start or answer
+Findings = AsyncIterator[tuple[Verdict, str]]
+
+
+async def examine(data_dir: Path | None, config: Path | None) -> list[tuple[str, Verdict, str]]:
+    """For each finding: the part, the verdict, and a detail or how to mend it."""
+    try:
+        settings = load_settings(data_dir=data_dir, config=config)
+    except ConfigError as error:
+        return [("settings", "FAIL", str(error))]
+
+    async def run(part: str, check: Callable[[Settings], Findings]) -> list[tuple[str, Verdict, str]]:
+        try:
+            return [(part, *finding) async for finding in check(settings)]
+        except ConfigError as error:
+            return [(part, "FAIL", str(error))]
+
+    reports = await asyncio.gather(*(run(part, check) for part, check in CHECKS.items()))
+    return [finding for report in reports for finding in report]
+
+
+async def _settings(settings: Settings) -> Findings:
+    check_exposure(settings)
+    yield "ok", f"PI_AUTH is {settings.auth or 'unset, so only this machine may call'}"
+    try:
+        bind(settings, shared=False).close()
+    except ConfigError as error:
+        if getattr(error.__context__, "errno", None) != errno.EADDRINUSE:
+            raise
+        yield "warn", f"Port {settings.port} is in use. Unless that is this server, set PORT."
+
+
+async def _models(settings: Settings) -> Findings:
+    models, defaults = settings.pi.models, settings.pi.defaults
+    catalog, providers = (
+        ModelCatalog(models, defaults.provider, defaults.model_id),
+        Providers(settings.environ),
+    )
+    agent = settings.pi.agents.get(defaults.agent or "")
+    default = catalog.find(agent.provider, agent.model_id) if agent else catalog.default
+    providers.check(models)
+    missing = {id(model): providers.missing_key(model) for model in models}
+    for variable in dict.fromkeys([None, *missing.values()]):
+        group = [model for model in models if missing[id(model)] == variable]
+        names = ", ".join(model.id + " (the default)" * (model is default) for model in group)
+        if variable:
+            verdict: Verdict = "FAIL" if default in group else "warn"
+            yield verdict, f"No usable key for {names}. Set {variable} in the environment or in .env."
+        elif group:
+            yield "ok", f"{names}: the key is set, or none is needed"
+    for variable in settings.pi.api_keys:
+        if not settings.environ.get(variable) and variable not in missing.values():
+            yield "warn", f"{variable}, which api-keys lists, is not set."
+
+
+async def _sandbox(settings: Settings) -> Findings:
+    findings = [found for found in await diagnose(settings) if settings.sandbox in (found[0], None)]
+    for name, works, detail in findings:
+        if works:  # the server takes the first
+            yield "warn" if name == "none" else "ok", f"{name}: {detail}"
+            return
+        yield "FAIL" if settings.sandbox else "warn", f"{name}: {detail}"
+    if not settings.sandbox:
+        yield "warn", NO_SANDBOX_HINT
+
+
+async def _ripgrep(settings: Settings) -> Findings:
+    try:
+        version = await output_of([str(ripgrep()), "--version"], {}, 10)
+    except SandboxError as error:
+        yield "warn", f"grep and find will fail. {error}"
+    else:
+        yield "ok", version.partition("\n")[0]
+
+
+async def _store(settings: Settings) -> Findings:
+    if settings.mongodb_uri:
+        store = make_store(settings)
+        try:
+            await store.due(0)  # unlike a ping, a query needs the right to read
+        except Unavailable as error:
+            raise ConfigError(f"{error} Check MONGODB_URI, and that the server is up.") from None
+        finally:
+            await store.close()
+        yield "ok", "MongoDB"
+        return
+    _check_folder(settings.data_dir, "PI_DATA_DIR")
+    if any(settings.data_dir.glob("*.db")):
+        store = make_store(settings)
+        await store.open()
+        await store.close()
+    yield "ok", f"SQLite in {settings.data_dir}"
+
+
+async def _coordinator(settings: Settings) -> Findings:
+    if not settings.redis_url:
+        yield "ok", "inside the process. Several nodes need REDIS_URL."
+        return
+    redis = Connection(parse_url(settings.redis_url))
+    try:
+        hello = await redis.call("HELLO", 2)
+    except Unavailable as error:
+        raise ConfigError(f"{error} Check REDIS_URL or REDIS_HOST, and that the server is up.") from None
+    finally:
+        await redis.close()
+    version = hello[hello.index(b"version") + 1].decode()
+    if [int(part) for part in version.split(".")[:2]] < [6, 2]:
+        raise ConfigError(f"Redis {version} is too old: version 6.2 or later is needed.")
+    yield "ok", f"Redis {version}"
+
+
+async def _objects(settings: Settings) -> Findings:
+    _check_folder(settings.workspaces_root, "PI_WORKSPACES_ROOT")
+    if not settings.bucket:
+        _check_folder(settings.data_dir, "PI_DATA_DIR")
+        yield "ok", f"snapshots in {settings.data_dir}"
+        return
+    with tempfile.TemporaryDirectory() as cache:
+        workspaces = Workspaces(settings.model_copy(update={"workspaces_root": Path(cache)}), None)
+        await workspaces.open()  # writes one object, and removes it
+        await workspaces.close()
+    yield "ok", f"snapshots in {settings.bucket}"
+
+
+async def _catalog(settings: Settings) -> Findings:
+    problems: list[Problem] = []
+    counts = {
+        "skills": sum(map(len, find_skills(settings.skills_dirs, problems).values())),
+        "templates": len(find_templates(settings.prompts_dirs, problems)),
+        "resources": len(find_resources(settings.resources_dirs, problems)),
+    }
+    yield "ok", ", ".join(f"{kind}: {count}" for kind, count in counts.items())
+    for problem in problems:
+        yield "warn", f"{problem.file} is left out: {problem.cause}"
+
+
+def _check_folder(folder: Path, variable: str) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise ConfigError(f"{nearest} is not a folder that this user may write to. Set {variable}.")
+
+
+CHECKS = {
+    "settings": _settings,
+    "models": _models,
+    "sandbox": _sandbox,
+    "ripgrep": _ripgrep,
+    "store": _store,
+    "coordinator": _coordinator,
+    "object store": _objects,
+    "catalog": _catalog,
+}
