@@ -1,0 +1,154 @@
+"""The promises, checked from what a conversation's clients saw and what the store holds."""
+
+from collections import Counter
+from itertools import groupby, pairwise
+
+from tests.support.api import LAST
+
+UNKNOWN = "outcome is unknown"
+
+
+def violations(talk, stored, outside):
+    if talk.stuck:
+        yield talk.stuck
+        return
+    yield from one_writer(talk, stored)
+    yield from nothing_acknowledged_is_lost(talk, stored)
+    yield from effects_show_once(talk, stored, outside)
+    yield from ids_rise(talk.watched)
+    runs = {run["id"]: run for run in stored.runs}
+    for prompt in talk.prompts:
+        entries = [e for e in stored.entries if e["runId"] == prompt.run_id and e["type"] == "message"]
+        watched = [event for event in talk.watched if event["runId"] == prompt.run_id]
+        for violation in (
+            *one_ending(prompt, runs.get(prompt.run_id), watched),
+            *ids_rise(prompt.events),
+            *said_means_stored(prompt.events + watched, entries),
+            *no_silent_gap(prompt.events, entries),
+        ):
+            yield f"{prompt.run_id}: {violation}"
+
+
+def one_writer(talk, stored):
+    if stored.tree != stored.entries:
+        yield "the history has a branch"
+    order = [run_id for run_id, _ in groupby(entry["runId"] for entry in stored.entries)]
+    if order != [prompt.run_id for prompt in talk.prompts if prompt.run_id in order]:
+        yield f"runs did not write one after another, in the order of their prompts: {order}"
+    replies = [entry for entry in stored.entries if entry["stopReason"] == "toolUse"]
+    calls = [block["id"] for reply in replies for block in reply["content"] if block["type"] == "toolCall"]
+    results = [entry["toolCallId"] for entry in stored.entries if entry["role"] == "tool"]
+    if results != calls:
+        yield "calls and results are not in pairs"
+
+
+def nothing_acknowledged_is_lost(talk, stored):
+    if sorted(run["id"] for run in stored.runs) != sorted(prompt.run_id for prompt in talk.prompts):
+        yield "the stored runs are not the accepted ones"
+    started = {run["id"] for run in stored.runs if run["startedAt"]}
+    prompts = [prompt.text for prompt in talk.prompts if prompt.run_id in started]
+    texts = Counter(entry["text"] for entry in stored.entries if entry["role"] == "user")
+    for text in {*prompts, *talk.steers, *texts}:
+        if texts[text] != (text in prompts or text in talk.steers):
+            yield f"a user's message is stored {texts[text]} times: {text[-60:]}"
+
+
+def effects_show_once(talk, stored, outside):
+    happened = Counter(stored.log) + outside
+    for prompt in talk.prompts:
+        results = [e for e in stored.entries if e["runId"] == prompt.run_id and e["role"] == "tool"]
+        completed = prompt.events[-1]["name"] == "run_completed"
+        if completed and len(results) != len(prompt.effects):
+            yield f"{prompt.run_id} has {len(results)} results for {len(prompt.effects)} calls"
+        for number, effect in enumerate(prompt.effects):
+            result = results[number] if number < len(results) else None
+            if not result or result["text"].startswith("Not run"):
+                allowed = [0]
+            elif result["isError"] and (not completed or effect.startswith("delete")):
+                allowed = [0, 1]  # it was stopped half way, or its outcome is unknown
+            else:
+                allowed = [1]
+            if happened[effect] not in allowed:
+                yield f"{effect!r} took effect {happened[effect]} times: {result and result['text']!r}"
+
+
+def one_ending(prompt, run, watched):
+    last = prompt.events[-1]
+    if [event for event in prompt.events if event["name"] in LAST] != [last] or not run:
+        yield "it has not exactly one last event"
+        return
+    if (run["status"], run["terminalEventId"]) != (last["data"]["status"], last["id"]):
+        yield f"it is stored as {run['status']} at {run['terminalEventId']}, but ended with {last}"
+    after = [e for e in watched if e["id"] and _position(e) > _position(last)]
+    if after or any(e["name"] in LAST and e["id"] != last["id"] for e in watched):
+        yield f"the session's stream has another ending, or events after it: {[e['name'] for e in after]}"
+    if run["failureType"] == "RECOVERY_EXHAUSTED":
+        expected = run["resumes"] >= 3
+    elif run["status"] == "ABORTED":
+        expected = prompt.abort_applied is not None
+    else:
+        expected = not prompt.abort_applied and run["finalText"] in (prompt.answer, "ok")  # "ok" for a steer
+    if not expected:
+        yield f"nothing explains its ending: {last['data']}"
+    if prompt.refused_when_idle:
+        yield "it was refused although the run before it had ended"
+
+
+def ids_rise(events):
+    for before, after in pairwise(event for event in events if event["id"]):
+        if _position(after) <= _position(before):
+            yield f"the event {after['id']} came after {before['id']}"
+
+
+def _position(event):
+    return tuple(map(int, event["id"].split("-")))
+
+
+def said_means_stored(events, entries):
+    texts = {entry["id"]: entry["text"] for entry in entries}
+    for event in events:
+        data, member = event["data"], {"message_end": "text", "tool_completed": "result"}.get(event["name"])
+        if member and texts.get(data["entryId"]) != data[member]:
+            yield f"{event['name']} {event['id']} reports what is not stored"
+
+
+def no_silent_gap(events, entries):
+    """Each stored step is said once, in order and whole. A `resync` excuses only the step that follows."""
+    places = {entry["id"]: place for place, entry in enumerate(entries)}
+    due, excused, streamed, calls = 0, False, "", set()
+    for event in events:
+        name, data = event["name"], event["data"]
+        if name == "resync":
+            excused = True
+        elif name == "message_start":
+            streamed = ""
+        elif name == "message_delta":
+            streamed += data["delta"]
+        elif name == "tool_started":
+            calls.add(data["toolCallId"])
+        elif data.get("entryId") in places:
+            if name == "tool_completed":
+                whole = data["toolCallId"] in calls
+            else:
+                whole = data["role"] == "user" or streamed == data["text"]
+            if not excused and not (whole and places[data["entryId"]] == due):
+                yield f"events are missing or repeated before {name} {event['id']}, with no resync"
+            due, excused, streamed = places[data["entryId"]] + 1, False, ""
+    if due != len(entries) and not excused:
+        yield "events are missing before the last one, with no resync"
+
+
+def figures(talk, stored):
+    events = [event for prompt in talk.prompts for event in prompt.events]
+    results = [entry for entry in stored.entries if entry["role"] == "tool"]
+    counts = Counter(f"runs: {run['failureType'] or run['status']}" for run in stored.runs)
+    counts["runs"] = len(talk.prompts)
+    counts["runs that were queued"] = sum(p.events[0]["name"] == "queue_updated" for p in talk.prompts)
+    counts["takeovers"] = sum(run["resumes"] for run in stored.runs)
+    counts["tool calls"] = len(results)
+    counts["tool calls with an unknown outcome"] = sum(UNKNOWN in entry["text"] for entry in results)
+    counts["steers"] = len(talk.steers)
+    counts["events"] = len(events)
+    counts["events: resync"] = sum(event["name"] == "resync" for event in events)
+    counts["reconnections"] = sum(prompt.connections - 1 for prompt in talk.prompts)
+    return counts
