@@ -13,7 +13,18 @@ from starlette.types import Receive, Scope, Send
 from delphi_agent.errors import Forbidden
 from delphi_agent.runtime import lifecycle
 from delphi_agent.runtime.node import Node
-from delphi_agent.server import actuator, ag_ui, catalog, chat, console, errors, files, openapi, sessions, tenant
+from delphi_agent.server import (
+    actuator,
+    ag_ui,
+    catalog,
+    chat,
+    console,
+    errors,
+    files,
+    openapi,
+    sessions,
+    tenant,
+)
 from delphi_agent.server.identity import Identify, Identity
 from delphi_agent.settings.schema import Settings
 
