@@ -26,7 +26,16 @@ class Remote:
     async def open(self) -> None:
         # With a limit on connections, open streams would keep the command that ends them from being sent.
         connector = aiohttp.TCPConnector(limit=0)
-        self._http = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        self._http = aiohttp.ClientSession(
+            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), middlewares=[self._once]
+        )
+
+    async def _once(
+        self, request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """Hides a lost connection from aiohttp, which would repeat a PUT with what is left of its body."""
+        with self._translated():
+            return await handler(request)
 
     @asynccontextmanager
     async def send(self, request: Request) -> AsyncIterator[Response]:

@@ -6,12 +6,19 @@ from urllib.parse import quote
 
 from delphi_agent.catalog.templates import Template
 from delphi_agent.data import Record, new_id
-from delphi_agent.runtime.views import RunView, SessionView
+from delphi_agent.runtime.views import (
+    AgentView,
+    AuditView,
+    Me,
+    ModelView,
+    Reloaded,
+    RunView,
+    SessionView,
+    UsageView,
+)
 from delphi_agent.sdk.api import Api
 from delphi_agent.sdk.run import find_run
 from delphi_agent.sdk.session import Choices, Session, fields_of
-from delphi_agent.runtime.views import AgentView, ModelView, Reloaded
-from delphi_agent.runtime.views import AuditView, Me, UsageView
 
 
 class SkillView(Record):

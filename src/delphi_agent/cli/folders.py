@@ -1,0 +1,43 @@
+"""Local folders on their way into and out of a workspace."""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+from delphi_agent.cli.render import note
+
+PRIVATE = {".env", ".delphi"}  # keys and other sessions, which the agent must not read
+
+
+def pack(folder: Path, archive: Path) -> None:
+    def unless_private(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        return None if Path(member.name).name in PRIVATE or member.isdev() else member
+
+    with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
+        for child in sorted(folder.iterdir()):
+            tar.add(child, child.name, filter=unless_private)
+
+
+def unpack(archive: Path, folder: Path) -> int:
+    """Copies the regular files, and says how many.
+
+    A model made them, so none may land outside the folder, or in .git, whose hooks would run unreviewed.
+    """
+    root, copied = folder.resolve(), 0
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            parts = {part.lower() for part in Path(member.name).parts}
+            if member.isdir() or parts & {".git", *PRIVATE}:
+                continue
+            target = root / member.name
+            if not member.isfile() or not target.resolve().is_relative_to(root):
+                note(f"Left out {member.name}: it is a link, or leads outside {folder}.", "yellow")
+                continue
+            target.parent.mkdir(parents=True, exist_ok=True)
+            source = tar.extractfile(member)
+            assert source
+            with target.open("wb") as file:
+                shutil.copyfileobj(source, file)
+            target.chmod(member.mode & 0o755 | 0o600)
+            copied += 1
+    return copied

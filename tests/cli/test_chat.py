@@ -1,0 +1,87 @@
+import re
+
+import pytest
+
+from tests.support.servers import free_port
+from tests.support.terminals import AGENTS, Terminal, configure, piped, script, use
+
+PROMPT = "\n> "
+
+
+@pytest.fixture(params=["embedded", "remote"])
+def chat(request, tmp_path, llm, launch, started):
+    configure(tmp_path, llm)
+    where = ["--url", launch({"agents": AGENTS}).url] if request.param == "remote" else []
+
+    def chat(*args):
+        started.append(Terminal(tmp_path, "chat", *where, *args))
+        return started[-1]
+
+    return chat
+
+
+def say(terminal, line):
+    terminal.expect(PROMPT)
+    terminal.type(line + "\n")
+
+
+def test_a_conversation(chat, tmp_path):
+    terminal = chat("--agent", "careful", "--out", "out")
+
+    say(terminal, script({"chunks": ["[bold]a[/bold] \x1b", "]0;title\x07\x9b2J"]}))
+    terminal.expect(r"\[bold\]a\[/bold\] \\x1b\]0;title\\x07\\x9b2J")
+
+    say(terminal, script({"words": 10_000, "gap": 0.02}))
+    terminal.expect("w2 ")
+    terminal.type("\x03")
+    terminal.expect("Stopped")
+
+    say(terminal, script({"fail": [400]}))
+    terminal.expect("MODEL_ERROR")
+
+    say(terminal, script(*(use("write", path=name, content="\x1b]0;title") for name in "abc")))
+    for name, answer in (("a", "y\n"), ("b", "not that one\n"), ("c", "\x03")):
+        terminal.expect(f'write needs your approval(?s:.*)"path": "{name}"(?s:.*)Allow it')
+        terminal.type(answer)
+    terminal.expect("Stopped")
+    assert re.search(rb"Denied[^\n]*not that one", terminal.screen)
+
+    say(terminal, "hello")
+    terminal.expect("ok\r\n")
+    terminal.expect(PROMPT)
+    terminal.type("\x04")
+    assert terminal.status() == 0
+    assert b"\x1b]0" not in terminal.screen
+    assert b"Traceback" not in terminal.screen
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["a"]
+
+
+def test_an_approval_that_a_killed_chat_left_is_asked_again(chat, tmp_path):
+    first = chat("--agent", "careful", "--session", "main")
+    say(first, script(use("write", path="a", content="x"), {"text": "Written."}))
+    first.expect("Allow it")
+    first.process.kill()
+    first.process.wait()
+    second = chat("--session", "main", "--out", "out")
+    second.expect("Allow it")
+    second.type("y\n")
+    second.expect("Written")
+    say(second, "/exit")
+    assert second.status() == 0
+    assert (tmp_path / "out/a").read_text() == "x"
+
+
+def test_what_was_typed_ahead_approves_nothing(tmp_path, llm, started):
+    configure(tmp_path, llm)
+    started.append(terminal := Terminal(tmp_path, "chat", "--agent", "careful"))
+    say(terminal, script({"words": 20, "gap": 0.03, **use("write", path="a", content="x")}))
+    terminal.expect("w0 ")
+    terminal.type("y\n")
+    terminal.expect("Allow it")
+    terminal.type("n\n")
+    terminal.expect("Denied")
+
+
+def test_a_url_where_nothing_listens(tmp_path):
+    status, _, err = piped(tmp_path, "chat", "--url", f"http://127.0.0.1:{free_port()}")
+    assert (status, err) == (1, "delphi: No server answers at that --url. `delphi serve` starts one.\n")
