@@ -330,6 +330,15 @@ def test_a_repeated_request_asks_again_and_leaves_the_run_waiting(server, llm):
     assert [run["status"] for run in session.get(f"/api/sessions/{session.id}/runs")] == ["WAITING"]
 
 
+def test_a_repeated_resume_replays_the_rest_of_the_run(thread):
+    asked = thread.play(bash("echo ran >> log"), {"text": "Done"})
+    for _ in range(2):
+        allow = resume(asked.interrupts[0], approved=True)
+        events = events_of(post(thread.session, *asked.messages, runId="r", resume=[allow]))
+        assert "".join(event.get("delta", "") for event in events) == "Done"
+    assert thread.session.file("log").text == "ran\n"
+
+
 def test_identity_and_limits_are_those_of_the_other_routes(server, llm):
     session = Session(server)
     post(session, user("mine"))

@@ -63,9 +63,10 @@ class Turn:
             return await self._say(prompt, waiting, answers)
         if answers:
             return await self._respond(answers)
-        if any(entry.status == "resolved" for entry in self.input.resume or ()):
-            raise Conflict("That interrupt is not waiting: it was answered, or it expired.", "not_waiting")
-        if waiting or self.input.resume:  # asks again, or lets the client forget interrupts that are gone
+        resume = self.input.resume or []
+        if any(entry.status == "resolved" for entry in resume):  # a repeat, or else refused as too late
+            return await self._respond([_decision(entry) for entry in resume])
+        if waiting or resume:  # asks again, or lets the client forget interrupts that are gone
             pending = [request.model_dump() for request in waiting.pending_inputs] if waiting else []
             return Said([events.said("ack", b"", {"pendingInputs": pending})])
         if not session:
@@ -90,6 +91,7 @@ class Turn:
         return await self._send({**body, "agent": self._agent, "tools": tools})
 
     async def _respond(self, answers: list[Answer], step: str = "") -> Stream:
+        answers = sorted(answers, key=lambda answer: answer.tool_call_id)  # so that a repeat is known
         return await self._send({"command": "respond", "commandArgs": {"responses": answers}}, step)
 
     async def _send(self, body: dict[str, Any], step: str = "") -> Stream:

@@ -14,7 +14,7 @@ from delphi_agent.server.ag_ui.messages import conversation
 
 Data = dict[str, Any]
 
-CUT_SHORT = "The server closed the stream. The run goes on: send the same request again to follow it."
+CUT_SHORT = "This node is shutting down and closed the stream. The run goes on."
 APPROVAL = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "message": {"type": "string"}},

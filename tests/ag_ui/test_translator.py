@@ -1,0 +1,51 @@
+"""What the translation does with streams that lack events, which a healthy server does not produce."""
+
+import json
+from types import SimpleNamespace
+
+from ag_ui.core import RunAgentInput
+
+from delphi_agent.runtime.events import envelope, said, with_subagent
+from delphi_agent.server.ag_ui.outbound import Translator
+
+USAGE = {"inputTokens": 1, "outputTokens": 1, "cacheReadTokens": 0, "cacheWriteTokens": 0}
+START = ("message_start", {"role": "assistant"})
+COMPLETED = ("run_completed", {"finalText": "one two", "usage": USAGE})
+
+
+def translate(*events, subagent=None):
+    input = RunAgentInput(thread_id="t", run_id="r", messages=[])
+    members = envelope("acme", "user-1", "t", "r")
+    members = with_subagent(members, subagent) if subagent else members
+    frames = Translator(input, SimpleNamespace(done=True), []).encode(
+        [said(n, members, d) for n, d in events]
+    )
+    return [json.loads(frame.removeprefix(b"data: ")) for frame in frames.split(b"\n\n")[:-1]]
+
+
+def outline(events):
+    return [event.get("delta", event["type"].removeprefix("TEXT_MESSAGE_")) for event in events]
+
+
+def test_the_final_text_comes_when_all_else_has_expired():
+    events = translate(("resync", {}), COMPLETED)
+    assert outline(events) == ["RUN_STARTED", "START", "one two", "END", "RUN_FINISHED"]
+
+
+def test_a_reply_that_lost_its_first_deltas_is_replaced():
+    end = ("message_end", {"role": "assistant", "text": "one two", "stopReason": "stop"})
+    events = translate(("message_delta", {"delta": "two"}), end, COMPLETED)
+    assert outline(events)[2:-1] == ["two", "END", "MESSAGES_SNAPSHOT", "START", "one two", "END"]
+    assert events[4]["messages"] == []
+
+
+def test_a_reply_whose_node_died_is_taken_back():
+    events = translate(START, ("message_delta", {"delta": "lost"}), ("run_resumed", {}), START)
+    assert outline(events)[2:5] == ["lost", "END", "MESSAGES_SNAPSHOT"]
+    assert events[4]["messages"] == []
+
+
+def test_a_stream_that_is_cut_ends_what_it_started():
+    events = translate(START, ("message_delta", {"delta": "so"}), subagent="sub-1")
+    assert outline(events)[1:] == ["SUBAGENT_STARTED", "START", "so", "END", "SUBAGENT_ERROR", "RUN_ERROR"]
+    assert events[-1]["code"] == "UNAVAILABLE"
