@@ -16,12 +16,12 @@ OVERRIDES = {
     "open": {"share-sessions": True},
 }
 CATALOG = {
-    "skills/public/review/SKILL.md": "\ufeff---\r\ndescription: Use when: reviewing\r\n---\r\nPUBLIC-BODY\r\n",
+    "skills/public/review/SKILL.md": "\ufeff---\r\ndescription: Use when: reviewing\r\n---\r\nPUBLIC-BODY",
     "skills/plain/SKILL.md": "# Plain\nNo frontmatter.\n",
     "skills/namespaces/acme/review/SKILL.md": "---\ndescription: Our review\n---\nACME-BODY\n",
     "skills/namespaces/acme/broken/SKILL.md": "---\ndescription: [unclosed\nname: {\n---\n",
-    "skills/namespaces/acme/greet/SKILL.md": "---\ndescription: Greets\nentrypoint: greet.sh\ntimeout_ms: 20000\n"
-    "args_schema: {type: object, properties: {times: {type: integer}}}\n---\n",
+    "skills/namespaces/acme/greet/SKILL.md": "---\ndescription: Greets\nentrypoint: greet.sh\n"
+    "timeout_ms: 20000\nargs_schema: {type: object, properties: {times: {type: integer}}}\n---\n",
     "skills/namespaces/acme/greet/greet.sh": '#!/bin/sh\necho "hello $1"\necho "$PI_SKILL_ARGS_JSON"\n',
     "prompts/fix.md": "---\ndescription: Fixes a file\n---\nFix $1, minding ${@:2}.",
     "prompts/tidy.md": "Tidy up.",

@@ -74,6 +74,7 @@ def test_tokens(launch):
     node = launch(PI_AUTH="jwt", PI_JWT_TENANT_CLAIM="org.id", **JWT)
 
     def token(secret=JWT["PI_JWT_SECRET"], algorithm="HS256", **claims):
+        key = secret and jwt.Key.load(secret, algorithm)
         usual = {
             "iss": "issuer",
             "aud": "delphi",
@@ -81,7 +82,7 @@ def test_tokens(launch):
             "sub": "user-1",
             "org": {"id": "acme"},
         }
-        return jwt.encode({k: v for k, v in (usual | claims).items() if v is not None}, secret, algorithm)
+        return jwt.encode({k: v for k, v in (usual | claims).items() if v is not None}, key, algorithm)
 
     check_closed(node)
     session = bearer(node, token())

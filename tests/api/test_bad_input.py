@@ -155,6 +155,25 @@ VALUES = [
     *(nested(70), nested(300), nested(300, "not"), {"default": nested(300)}, nested(60, "items")),
 ]
 
+CALLS = {
+    "read": {"path": "note", "offset": 1, "limit": 1},
+    "write": {"path": "other", "content": "x"},
+    "edit": {"path": "note", "edits": [{"oldText": "x", "newText": "x x"}]},
+    "bash": {"command": "true", "timeout": 30},
+    "grep": {"pattern": "x", "path": ".", "glob": "*", "context": 1, "limit": 1},
+    "find": {"pattern": "*", "path": ".", "limit": 1},
+    "ls": {"path": ".", "limit": 1},
+    "task_planning": {"task": "t", "steps": [{"title": "t", "status": "pending"}]},
+    "subagent_spawn": {
+        "role": "CODER",
+        "task": "t",
+        "context": "c",
+        "mode": "sync",
+        "maxDurationSeconds": 30,
+    },
+    "subagent_result": {"subagentId": "s"},
+}
+
 
 class Fuzzer:
     """Spoils one or two parts of a valid request at a time, so that it gets past the first checks."""
@@ -243,7 +262,8 @@ class Fuzzer:
             name = self.random.choice(
                 ["Idempotency-Key"] * 3 + ["Last-Event-ID", "X-User-Id", "Content-Type"]
             )
-            headers[name] = bytes(b for b in self.text().encode(errors="surrogatepass") if b > 32)
+            text = self.text() + (str(self.random.randrange(99)) if name == "Idempotency-Key" else "")
+            headers[name] = bytes(b for b in text.encode(errors="surrogatepass") if b > 32)
         content = json.dumps(self.body(path)) if method in ("POST", "PATCH", "PUT") else None
         target = f"{path}?{'&'.join(f'{name}={value}' for name, value in query.items())}"
         return {"method": method, "url": target, "headers": headers, "content": content}
@@ -261,7 +281,7 @@ class Fuzzer:
         if response.status_code >= 400 and response.json().keys() != {"error", "message"}:
             return body
         if response.status_code == 202:
-            self.session.get(f"/api/runs/{response.json()['id']}", wait=30)
+            self.session.http.get(f"/api/runs/{response.json()['id']}?wait=30")
         return None
 
     def run(self, count):
@@ -275,9 +295,26 @@ class Fuzzer:
         assert self.session.get("/api/audit", limit=10_000)
         assert "Traceback" not in self.session.node.log.read_text()
 
+    def play_model(self, count):
+        """Spoiled tool calls. Each gets a result that was written for the model, not a bare exception."""
+        for _ in range(count // 10):
+            session = Session(self.session.node, self.session.tenant)
+            calls = [
+                {"name": name, "args": self.spoil(CALLS[name])}
+                for name in self.random.choices(list(CALLS), k=10)
+            ]
+            run = session.run(call("write", path="note", content="x"), {"tools": calls}, {"text": "done"})
+            assert (run.answer, len(run.results)) == ("done", 11)
+            for made, result in zip(calls, run.results[1:], strict=True):
+                assert "The tool failed with" not in result["result"], made
+            assert everything(session)
+        assert "Traceback" not in self.session.node.log.read_text()
+
 
 def test_fuzz(launch):
-    Fuzzer(launch(), seed=1).run(1500)
+    fuzzer = Fuzzer(launch(), seed=1)
+    fuzzer.run(1500)
+    fuzzer.play_model(300)
 
 
 def test_fuzz_on_mongodb_and_redis(launch, tmp_path, mongodb_uri, redis_url):
@@ -290,7 +327,9 @@ def test_fuzz_on_mongodb_and_redis(launch, tmp_path, mongodb_uri, redis_url):
         PI_WORKSPACE_BUCKET=(tmp_path / "bucket").as_uri(),
     )
     try:
-        Fuzzer(node, seed=2).run(200)
+        fuzzer = Fuzzer(node, seed=2)
+        fuzzer.run(200)
+        fuzzer.play_model(40)
     finally:
         node.kill()
         with pymongo.MongoClient(mongodb_uri) as client:

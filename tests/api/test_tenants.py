@@ -119,7 +119,8 @@ def test_usage_adds_up_by_user_and_model(node, llm):
     second.http.delete(url(second))
 
     def table(**query):
-        names = "userId model totalInputTokens totalOutputTokens cacheReadTokens totalRequests totalToolCalls cost"
+        names = "userId model totalInputTokens totalOutputTokens cacheReadTokens"
+        names += " totalRequests totalToolCalls cost"
         return {tuple(row[name] for name in names.split()) for row in first.get("/api/usage", **query)}
 
     assert table() == {(None, None, 1720, 120, 400, 3, 1, 0.0041)}
