@@ -25,6 +25,12 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
+def is_cancellation(error: BaseException) -> bool:
+    """Whether this task is being cancelled. A user's code can let a CancelledError of its own escape."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and bool(task and task.cancelling())
+
+
 async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
     """Cancels the tasks and waits until they have cleaned up."""
     tasks = list(tasks)

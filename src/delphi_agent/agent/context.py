@@ -30,6 +30,7 @@ class Compaction(Record):
     summary: Summary
     kept: int  # how many of the newest messages stay
     tokens_before: int
+    reply_due: bool = False  # whether the conversation awaited a reply, which no kept message may show
 
 
 class Omission(Record):
@@ -48,15 +49,17 @@ class Context:
     summary: Summary | None = None
     messages: list[Message] = field(default_factory=list)
     measured_from: int = 0  # the usage of a reply before this index describes a context that is gone
+    reply_due: bool = False  # as of the summary
 
     def apply(self, step: Step) -> None:
         if step.role == "compaction":
-            self.summary = step.summary
+            self.summary, self.reply_due = step.summary, step.reply_due
             del self.messages[: max(0, len(self.messages) - step.kept)]
             self.measured_from = len(self.messages)
         elif step.role == "omission":
             if 0 < step.back <= len(self.messages):
                 del self.messages[-step.back]
+                self.reply_due = False
             if step.thinking:
                 self.messages = [_without_thinking(message) for message in self.messages]
             self.measured_from = len(self.messages)
@@ -72,7 +75,7 @@ class Context:
 
     def awaits_reply(self) -> bool:
         last = self.last()
-        return last.role != "assistant" if last else self.summary is not None
+        return last.role != "assistant" if last else self.reply_due
 
     def has_call(self, call_id: str) -> bool:
         """Some providers number the calls of each reply from 0, and an approval must not fit two calls."""

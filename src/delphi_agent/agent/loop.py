@@ -6,13 +6,14 @@ same to it. To abort it, cancel its task: what had been streamed is recorded fir
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from itertools import groupby
 
 from delphi_agent.agent.host import Host
 from delphi_agent.agent.tools import Interrupted, Output, ToolError
 from delphi_agent.agent.turn import Agent, Stop, next_reply
 from delphi_agent.llm.messages import AssistantMessage, ToolCall
-from delphi_agent.tasks import cancel_all
+from delphi_agent.tasks import cancel_all, is_cancellation
 
 SIDE_BY_SIDE = 16
 CUT_OFF = "Not run: the reply hit the output limit, so the arguments may be incomplete. Send the call again."
@@ -70,9 +71,17 @@ async def _answer_together(host: Host, calls: Sequence[ToolCall]) -> None:
     tasks = [asyncio.create_task(execute(call)) for call in calls]
     try:
         for call, task in zip(calls, tasks, strict=True):
+            await asyncio.wait([task])
             await _answer(host, call, task)
-    finally:
+    except asyncio.CancelledError:
         await cancel_all(tasks)
+        for call, task in zip(calls, tasks, strict=True):  # those that had finished keep their results
+            if call in host.context.open_calls()[1]:
+                with suppress(asyncio.CancelledError):
+                    await _answer(host, call, task)
+        raise
+    finally:
+        await cancel_all(task for task in tasks if not task.done())
 
 
 async def _answer(host: Host, call: ToolCall, work: Awaitable[Output]) -> None:
@@ -92,7 +101,9 @@ async def _execute(host: Host, call: ToolCall) -> Output:
         return await host.execute(call)
     except ToolError as error:
         return Output(str(error), is_error=True)
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
+        if is_cancellation(error):
+            raise
         return Output(f"The tool failed with {error!r}", is_error=True)
 
 
@@ -103,5 +114,5 @@ def _announce(host: Host, call: ToolCall) -> None:
 
 
 async def _record(host: Host, call: ToolCall, output: Output) -> None:
-    await host.record(output.answering(call))
     host.running.discard(call.id)
+    await host.record(output.answering(call))

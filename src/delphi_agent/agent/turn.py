@@ -15,6 +15,7 @@ from delphi_agent.llm.messages import Message, UserMessage
 from delphi_agent.llm.models import Model
 from delphi_agent.llm.provider import ModelError, Provider, Request
 from delphi_agent.llm.reply import Reply
+from delphi_agent.tasks import is_cancellation
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ async def next_reply(agent: Agent, host: Host) -> None:
             elif error.kind != "overflow":
                 raise Stop("MODEL_ERROR", str(error)) from error
             elif not (first and await _recover(agent, host)):
-                raise await _give_up(host, error) from error
+                raise await _give_up(agent, host, error) from error
 
 
 async def compact(agent: Agent, host: Host, kept: int) -> bool:
@@ -85,7 +86,11 @@ async def compact(agent: Agent, host: Host, kept: int) -> bool:
         context.messages[: len(context.messages) - kept],
         context.summary,
     )
-    await host.record(Compaction(summary=summary, kept=kept, tokens_before=_size(agent, host)))
+    await host.record(
+        Compaction(
+            summary=summary, kept=kept, tokens_before=_size(agent, host), reply_due=context.awaits_reply()
+        )
+    )
     return True
 
 
@@ -100,13 +105,13 @@ async def _attempt(agent: Agent, host: Host) -> None:
     host.emit("message_start", {"role": "assistant"})
     try:
         await host.stream(agent.provider, request, reply)
-    except asyncio.CancelledError:
-        await host.record(reply.message("aborted"))
-        raise
     except ModelError as error:
         await host.record(reply.message("error", str(error)))
         raise
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
+        if is_cancellation(error):
+            await host.record(reply.message("aborted"))
+            raise
         log.exception("A provider broke")
         await host.record(reply.message("error", repr(error)))
         raise ModelError(f"The provider {model.api!r} failed with {error!r}") from error
@@ -133,7 +138,7 @@ async def _retrying(agent: Agent, host: Host, call: Callable[[], Awaitable[T]]) 
             if error.kind != "retry":
                 raise
             if attempt < len(agent.retry_delays) and (error.retry_after or 0) <= LONGEST_WAIT:
-                delay = error.retry_after or agent.retry_delays[attempt]
+                delay = agent.retry_delays[attempt] if error.retry_after is None else error.retry_after
                 attempt += 1
             elif agent.fallback:
                 agent.model, agent.fallback, attempt, delay = agent.fallback, None, 0, 0
@@ -148,6 +153,10 @@ def _size(agent: Agent, host: Host) -> int:
     return tokens.context_tokens(host.context, tokens.overhead(agent.system, host.offered))
 
 
+def _room(agent: Agent, host: Host) -> int:
+    return agent.model.context_window - tokens.overhead(agent.system, host.offered)
+
+
 def _can_shrink(agent: Agent, host: Host) -> bool:
     messages = host.context.messages
     return compaction.keep_by_tokens(messages, compaction.tail_budget(agent.model)) < len(messages)
@@ -155,7 +164,7 @@ def _can_shrink(agent: Agent, host: Host) -> bool:
 
 async def _make_room(agent: Agent, host: Host, budget: int | None = None) -> bool:
     messages = host.context.messages
-    room = agent.model.context_window - tokens.overhead(agent.system, host.offered)
+    room = _room(agent, host)
     if any(tokens.estimate(prompt) > room for prompt in _unanswered(messages).values()):
         return False  # no summary can make it fit, so the history is spared
     kept = compaction.keep_by_tokens(messages, budget or compaction.tail_budget(agent.model))
@@ -174,11 +183,14 @@ async def _recover(agent: Agent, host: Host) -> bool:
         raise Stop("MODEL_ERROR", f"The context is full, and summarising it failed: {error}") from error
 
 
-async def _give_up(host: Host, error: ModelError) -> Stop:
+async def _give_up(agent: Agent, host: Host, error: ModelError) -> Stop:
     prompts = _unanswered(host.context.messages)
     if not prompts:
         return Stop("CONTEXT_OVERFLOW", str(error))
-    await host.record(Omission(back=max(prompts, key=lambda back: tokens.estimate(prompts[back]))))
+    sizes = {back: tokens.estimate(prompt) for back, prompt in prompts.items()}
+    too_large = [back for back, size in sizes.items() if size > _room(agent, host)]
+    for back in sorted(too_large, reverse=True) or [max(sizes, key=sizes.__getitem__)]:
+        await host.record(Omission(back=back))
     return Stop("CONTEXT_OVERFLOW", f"The prompt does not fit, and is left out from now on. {error}")
 
 

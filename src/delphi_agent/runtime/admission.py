@@ -144,9 +144,10 @@ async def _enqueue(call: Call, session: Session, input: RunInput) -> Stream | No
 
 
 async def _over_quota(call: Call) -> Stream | None:
+    if message := await daily_limit_reached(call.node, call.caller.tenant):
+        return call.refuse("DAILY_TOKENS", message)
     await call.count()
-    message = await daily_limit_reached(call.node, call.caller.tenant)
-    return call.refuse("DAILY_TOKENS", message) if message else None
+    return None
 
 
 def _new_run(call: Call, session: Session, input: RunInput) -> Run:
@@ -169,4 +170,9 @@ def _queue_update(call: Call, session: Session, decision: str, run_id: str | Non
 
 def _not_run(call: Call, session: Session, decision: str) -> Said:
     active = session.active.id if session.active else None
-    return Said([_queue_update(call, session, decision, active), call.ack(decision == "STEERED", active)])
+    return Said(
+        [
+            _queue_update(call, session, decision, active),
+            call.ack({"applied": decision == "STEERED", "activeRunId": active}),
+        ]
+    )

@@ -9,13 +9,14 @@ from delphi_agent.errors import RateLimited, Unavailable
 from delphi_agent.runtime import events
 from delphi_agent.runtime.node import Node
 from delphi_agent.runtime.requests import ChatRequest
-from delphi_agent.runtime.streams import Follower, Said
+from delphi_agent.runtime.streams import Follower, Said, Stream
 from delphi_agent.store.base import Write
 from delphi_agent.store.records import Run, Session
 from delphi_agent.telemetry import metrics
 from delphi_agent.tenancy.identity import Caller
 
 REMEMBERED_COMMANDS = 50
+Outcome = dict[str, Any]  # of a command: its ack's data, or the runId and cursor from which it streams
 
 
 @dataclass
@@ -28,7 +29,6 @@ class Call:
     keyed: bool = False  # it has an Idempotency-Key
     repeat: bool = False
     refused: bool = False
-    follows: tuple[str, int] | None = None  # for a command that streams a run: its id, and the cursor
     _counted: bool = False
 
     def audit(self, action: str, **details: Any) -> None:
@@ -59,22 +59,31 @@ class Call:
             name, events.envelope(self.caller.tenant, self.caller.user, self.session_id, run_id), data
         )
 
-    def ack(self, applied: bool, run_id: str | None = None, **data: Any) -> Event:
+    def ack(self, outcome: Outcome) -> Event:
         command = self.request.command or self.request.queue_mode.lower()
-        return self.say("ack", {"command": command, "applied": applied, **data}, run_id)
+        return self.say(
+            "ack", {"command": command, **outcome}, outcome.get("runId") or outcome.get("activeRunId")
+        )
 
     def follow(self, session: Session, run_id: str, cursor: int, **how: Any) -> Follower:
         command = self.request.command or "prompt"
         return Follower(self.node.readers, session, self.caller.user, run_id, cursor, command=command, **how)
 
-    def remember_in(self, session: Session) -> None:
-        """Keeps a retry of this command from taking effect twice."""
+    def answer(self, session: Session, outcome: Outcome) -> Stream:
+        if "cursor" in outcome:
+            return self.follow(session, outcome["runId"], outcome["cursor"], midway=True)
+        return Said([self.ack(outcome)])
+
+    def answer_again(self, session: Session) -> Stream | None:
+        """The first answer, if this is a retry of a command that took effect."""
+        return self.answer(session, session.applied[self.id]) if self.id in session.applied else None
+
+    def remember(self, session: Session, outcome: Outcome) -> None:
         if self.keyed:
-            session.applied = dict([*session.applied.items(), (self.id, self.follows)][-REMEMBERED_COMMANDS:])
+            session.applied = dict([*session.applied.items(), (self.id, outcome)][-REMEMBERED_COMMANDS:])
 
     async def commit(self, session: Session, *runs: Run) -> bool:
         """Stores a change that needs no lease, and tells the owner. False if the session has changed."""
-        self.remember_in(session)
         if not await self.node.ledger.commit(Write(session, new_runs=runs)):
             return False
         if owner := self.node.owners.get(session.name):

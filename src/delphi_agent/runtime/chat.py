@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from delphi_agent.data import new_id, now_ms
 from delphi_agent.errors import BadRequest, Conflict, DelphiError, Unavailable
-from delphi_agent.runtime import admission, control, history
+from delphi_agent.runtime import admission, control, history, sessions
 from delphi_agent.runtime.calls import Call
 from delphi_agent.runtime.node import Node
 from delphi_agent.runtime.requests import ChatRequest, check_namespace
@@ -48,6 +48,10 @@ async def handle(
 async def _handle_once(call: Call, idempotency_key: str) -> Stream:
     key = await _adopt_key(call, idempotency_key)
     try:
+        if call.repeat and call.request.command in ("compact", "fork", "navigate"):
+            session = await sessions.find(call.node, call.caller, call.session_id)
+            if again := call.answer_again(session):  # without its lock, since it may be busy by now
+                return again
         return await _HANDLERS[call.request.command](call)
     except DelphiError as error:
         # After an outage the request may have been stored, and only the key can tell a retry so.

@@ -2,9 +2,9 @@
 
 from delphi_agent.llm.messages import UserMessage
 from delphi_agent.runtime import inputs, prompts, runs, scheduler, sessions
-from delphi_agent.runtime.calls import Call
-from delphi_agent.runtime.streams import Said, Stream
-from delphi_agent.store.records import RunState, Session
+from delphi_agent.runtime.calls import Call, Outcome
+from delphi_agent.runtime.streams import Stream
+from delphi_agent.store.records import Session
 
 MOST_STEERS = 100
 MAX_STEER_BYTES = 6 << 20  # they wait in the session's own document
@@ -14,39 +14,43 @@ async def abort(call: Call) -> Stream:
     node, wanted = call.node, call.request.command_args.run_id
     while True:
         session = await sessions.find(node, call.caller, call.session_id)
-        if call.id in session.applied:
-            return Said([call.ack(True)])
+        if again := call.answer_again(session):
+            return again
         run = session.open_run(wanted) if wanted else session.active
-        if not run or run.ended:
-            call.audit("command", command="abort", applied=False)
-            return Said([call.ack(False)])
-        if run is session.active:
+        run = run if run and not run.ended else None
+        outcome = {"applied": bool(run), "runId": run.id if run else None}
+        call.remember(session, outcome)
+        if not run:
+            stored = not call.keyed or await call.commit(session)
+        elif run is session.active:
             run.abort_requested = True
             stored = await call.commit(session)
         else:
-            call.remember_in(session)
             stored = await scheduler.withdraw(node, session, [run], runs.aborted())
         if stored:
-            call.audit("command", command="abort", applied=True, runId=run.id)
-            if run.status != "RUNNING":
+            call.audit("command", command="abort", **outcome)
+            if run and run.status != "RUNNING":
                 await scheduler.hand_on(node, session.namespace, session.id)
-            return Said([call.ack(True, run.id, runId=run.id)])
+            return call.answer(session, outcome)
 
 
 async def steer(call: Call) -> Stream:
     message = None
     while True:
         session = await sessions.find(call.node, call.caller, call.session_id)
-        active = session.active.id if session.active else None
-        if call.id not in session.applied:
-            message = message or (await prompts.prepare(call, session)).message
-            assert message
-            if refusal := add_steer(call, session, message):
-                return refusal
-            if not await call.commit(session):
-                continue
+        if again := call.answer_again(session):
+            return again
+        message = message or (await prompts.prepare(call, session)).message
+        assert message
+        if refusal := add_steer(call, session, message):
+            return refusal
+        if await call.commit(session):
             call.audit("command", command="steer")
-        return Said([call.ack(True, active, activeRunId=active)])
+            return call.answer(session, steered(session))
+
+
+def steered(session: Session) -> Outcome:
+    return {"applied": True, "activeRunId": session.active.id if session.active else None}
 
 
 def add_steer(call: Call, session: Session, message: UserMessage) -> Stream | None:
@@ -57,6 +61,7 @@ def add_steer(call: Call, session: Session, message: UserMessage) -> Stream | No
         return call.refuse(
             "QUEUE_FULL", "Too much steering is waiting in this session. Let a run take it first."
         )
+    call.remember(session, steered(session))
     return None
 
 
@@ -64,15 +69,22 @@ async def respond(call: Call) -> Stream:
     node = call.node
     while True:
         session = await sessions.find(node, call.caller, call.session_id)
-        run = session.active
-        if call.id in session.applied:
-            first = session.applied[call.id]
-            return call.follow(session, *first, midway=True) if first else _still_waiting(call, run)
+        if again := call.answer_again(session):
+            return again
         node.refuse_if_draining()
+        run = session.active
         taken = inputs.answer(run, call.request.command_args.responses)
         assert run
-        newest = await node.coordinator.tail(session.key, 1)
-        call.follows = None if run.pending_inputs else (run.id, newest[0].id if newest else 0)
+        outcome: Outcome = {"runId": run.id}
+        if run.pending_inputs:
+            pending = [request.model_dump() for request in run.pending_inputs]
+            outcome |= {"applied": True, "status": "WAITING"}
+            call.remember(session, dict(outcome))
+            outcome["pendingInputs"] = pending  # too large to remember
+        else:
+            newest = await node.coordinator.tail(session.key, 1)
+            outcome["cursor"] = newest[0].id if newest else 0
+            call.remember(session, outcome)
         if await call.commit(session):
             break
     for request, answer in taken:
@@ -83,14 +95,6 @@ async def respond(call: Call) -> Stream:
         }
         call.audit("input_answered", runId=run.id, **details)
     await node.ledger.flush()
-    if not call.follows:
-        return _still_waiting(call, run)
-    node.background.spawn(scheduler.hand_on(node, session.namespace, session.id))
-    return call.follow(session, *call.follows, midway=True)
-
-
-def _still_waiting(call: Call, run: RunState | None) -> Stream:
-    if not run:
-        return Said([call.ack(True)])
-    pending = [request.model_dump() for request in run.pending_inputs]
-    return Said([call.ack(True, run.id, status=run.status, pendingInputs=pending)])
+    if not run.pending_inputs:
+        node.background.spawn(scheduler.hand_on(node, session.namespace, session.id))
+    return call.answer(session, outcome)

@@ -119,7 +119,9 @@ class Execution:
             if not self._failure:
                 self._working = task
                 key, snapshot = self.owner.session.key, self.owner.session.snapshot
-                self._instructions = await workspace_instructions(self.node.workspaces, key, snapshot)
+                self._instructions = await workspace_instructions(
+                    self.node.workspaces, key, snapshot, self.profile.model.context_window
+                )
                 schema = self.input.output_schema
                 await loop.run(
                     self.agent_for(host, "" if schema is None else structured.instruction(schema)), host

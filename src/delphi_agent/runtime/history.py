@@ -9,7 +9,7 @@ from delphi_agent.data import now_ms
 from delphi_agent.errors import NotFound, Unavailable
 from delphi_agent.llm.provider import ModelError
 from delphi_agent.runtime import profiles, sessions
-from delphi_agent.runtime.calls import Call
+from delphi_agent.runtime.calls import Call, Outcome
 from delphi_agent.runtime.owner import Owner
 from delphi_agent.runtime.publisher import Channel
 from delphi_agent.runtime.recording import RecordingHost, cache_scope, daily_limit_reached
@@ -24,6 +24,8 @@ async def compact(call: Call) -> Stream:
     node, tenant = call.node, call.caller.tenant
     async with AsyncExitStack() as held:
         owner = await held.enter_async_context(sessions.locked(node, call.caller, call.session_id))
+        if again := call.answer_again(owner.session):
+            return again
         profile = profiles.resolve(node.settings, node.models, tenant, owner.session.options)
         await call.count()
         if message := await daily_limit_reached(node, tenant):
@@ -44,26 +46,35 @@ async def _compact(call: Call, owner: Owner, agent: turn.Agent, held: AsyncExitS
             kept = compaction.keep_by_count(path.context.messages, call.request.command_args.keep)
             applied = await turn.compact(agent, host, kept)
             node.paths.give_back(session.key, path)
-        outcome = {"entryId": path.head} if applied else {"message": "There is nothing to summarise."}
+            detail = {"entryId": path.head} if applied else {"message": "There is nothing to summarise."}
+            outcome: Outcome = {"applied": applied, **detail}
+            await _remember(call, owner, outcome)
     except (ModelError, turn.Stop, Unavailable) as error:
-        applied, outcome = False, {"error": "compaction_failed", "message": str(error)}
-    call.audit("command", command="compact", applied=applied)
-    return [call.ack(applied, **outcome)]
+        outcome = {"applied": False, "error": "compaction_failed", "message": str(error)}
+    call.audit("command", command="compact", applied=outcome["applied"])
+    return [call.ack(outcome)]
+
+
+async def _remember(call: Call, owner: Owner, outcome: Outcome) -> None:
+    if call.keyed:
+        await owner.commit(lambda session: call.remember(session, outcome))
 
 
 async def navigate(call: Call) -> Stream:
     async with sessions.locked(call.node, call.caller, call.session_id) as owner:
+        if again := call.answer_again(owner.session):
+            return again
         target = await _target(call, owner.session)
         assert target
+        outcome = {"applied": True, "headEntryId": target.id}
 
         def move(session: Session) -> None:
             session.head, session.snapshot, session.updated_at = target.id, target.snapshot, now_ms()
-            call.remember_in(session)
+            call.remember(session, outcome)
 
-        if call.id not in owner.session.applied:
-            await owner.commit(move)
+        await owner.commit(move)
     call.audit("command", command="navigate", entryId=target.id)
-    return Said([call.ack(True, headEntryId=target.id)])
+    return call.answer(owner.session, outcome)
 
 
 async def fork(call: Call) -> Stream:
@@ -74,8 +85,10 @@ async def fork(call: Call) -> Stream:
         async with sessions.locked(node, call.caller, fork_id, create=True) as copy:
             if copy.session.deleted:
                 await _copy(call, source.session, target, copy)
+        outcome = {"applied": True, "forkSessionId": fork_id, "headEntryId": copy.session.head}
+        await _remember(call, source, outcome)
     call.audit("command", command="fork", forkSessionId=fork_id)
-    return Said([call.ack(True, forkSessionId=fork_id, headEntryId=target.id if target else None)])
+    return call.answer(source.session, outcome)
 
 
 async def _copy(call: Call, source: Session, target: Entry | None, copy: Owner) -> None:

@@ -9,15 +9,16 @@ from delphi_agent.workspace.workspaces import Workspaces
 MAX_BYTES = 64 << 10
 
 
-async def workspace_instructions(workspaces: Workspaces, key: str, snapshot: str | None) -> str:
+async def workspace_instructions(workspaces: Workspaces, key: str, snapshot: str | None, window: int) -> str:
+    limit = min(MAX_BYTES, window // 2)  # an eighth of the window, since nothing can compact it
     for name in CONTEXT_FILES if snapshot else ():
         with suppress(NotFound, BadRequest):
             _, chunks = await workspaces.read(key, snapshot, name)
             content = b""
             async for chunk in chunks:
                 content += chunk
-                if len(content) > MAX_BYTES:
-                    content = content[:MAX_BYTES] + b"\n[Cut here. Read the file for the rest.]"
+                if len(content) > limit:
+                    content = content[:limit] + b"\n[Cut here. Read the file for the rest.]"
                     break
             text = content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").strip()
             return f"Instructions from {name} in the workspace:\n\n{text}" if text else ""

@@ -95,8 +95,7 @@ async def drain(node: Node, timeout: float) -> None:
         for held in list(node.owners.values()):
             held.stop(Stop("SHUTDOWN_TIMEOUT", "The node shut down before the run was done."))
         await _idle(node, node.settings.abort_grace_seconds)
-    for follower in node.readers.all():
-        follower.close()  # it still gives what it has; its client then reads on from another node
+    node.readers.close()
 
 
 async def _idle(node: Node, timeout: float) -> bool:

@@ -8,6 +8,7 @@ from delphi_agent.llm.messages import Image, Text, UserMessage
 from delphi_agent.runtime import profiles
 from delphi_agent.runtime.calls import Call
 from delphi_agent.runtime.requests import Attachment
+from delphi_agent.sandbox.base import WORKSPACE
 from delphi_agent.store.records import RunInput, Session
 from delphi_agent.tools.images import load_image
 
@@ -38,7 +39,9 @@ async def _image(call: Call, session: Session, number: int, attachment: Attachme
         if attachment.path is None:
             data = base64.b64decode("".join((attachment.data or "").split()), validate=True)
         else:
-            size, chunks = await call.node.workspaces.read(session.key, session.snapshot, attachment.path)
+            size, chunks = await call.node.workspaces.read(
+                session.key, session.snapshot, attachment.path.removeprefix(f"{WORKSPACE}/")
+            )
             if size > MAX_IMAGE_BYTES:
                 raise TooLarge(f"attachments.{number}: the image is over {MAX_IMAGE_BYTES >> 20} MiB.")
             data = b"".join([chunk async for chunk in chunks])

@@ -81,7 +81,10 @@ async def list_runs(
     session = await sessions.find(node, caller, session_id)
     stored = await node.store.runs(session.key, cursor, limit)
     found = [await runs.current(node.store, session, run) for run in stored]
-    return Page([RunView.of(run) for run in found if run], stored[-1].id if len(stored) == limit else None)
+    return Page(
+        [await _view(node, session, run) for run in found if run],
+        stored[-1].id if len(stored) == limit else None,
+    )
 
 
 async def _find_run(node: Node, caller: Caller, run_id: str) -> tuple[Session, Run]:
@@ -114,8 +117,12 @@ async def get_run(node: Node, caller: Caller, run_id: str, wait: float = 0) -> R
             finally:
                 follower.close()
         session, run = await _find_run(node, caller, run_id)
+    return await _view(node, session, run)
+
+
+async def _view(node: Node, session: Session, run: Run) -> RunView:
     if run.state.ended and not run.state.terminal_event_id:
-        run.state.terminal_event_id = await _logged_ending(node, session, run_id)
+        run.state.terminal_event_id = await _logged_ending(node, session, run.id)
     return RunView.of(run)
 
 
@@ -145,4 +152,4 @@ async def follow(
         session = await sessions.find(node, caller, session_id)
     else:
         raise BadRequest("Give a sessionId, a runId, or both.")
-    return Follower(node.readers, session, caller.user, run_id, cursor, midway=cursor > 0)
+    return Follower(node.readers, session, caller.user, run_id or None, cursor, midway=cursor > 0)

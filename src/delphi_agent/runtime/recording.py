@@ -79,17 +79,22 @@ class RecordingHost(Host):
     async def stream(self, provider: Provider, request: Request, reply: Reply) -> None:
         began, self.channel.first_delta_at = time.monotonic(), 0
         with tracing.model_span(request.model) as span:
+            whole = False
             try:
                 await provider.stream(request, reply)
+                whole = True
             finally:
                 if span.recording:
                     span.finish(reply.message())
-                self._meter(request, reply, began)
+                self._meter(request, reply, began, whole)
 
-    def _meter(self, request: Request, reply: Reply, began: float) -> None:
+    def _meter(self, request: Request, reply: Reply, began: float, whole: bool) -> None:
         model, usage = request.model, reply.usage
-        if not usage.total and (message := reply.message()).content:  # or an abort would make a reply free
-            usage = Usage(input_tokens=sum(map(estimate, request.messages)), output_tokens=estimate(message))
+        # Providers report usage at the end, so without this an abort would make a reply free.
+        if not (whole and usage.total) and (message := reply.message()).content:
+            usage = usage.model_copy()
+            usage.input_tokens = usage.input_tokens or sum(map(estimate, request.messages))
+            usage.output_tokens = max(usage.output_tokens, estimate(message))
         self.spent(usage)
         self.node.ledger.spend(self.caller, model, usage)
         metrics.TOKENS.labels(model.id, "input").inc(usage.input_tokens)

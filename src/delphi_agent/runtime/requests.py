@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, StrictInt, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator, model_validator
 
 from delphi_agent.agent.arguments import check_schema
 from delphi_agent.data import Record, explain, nested_deeper
@@ -12,7 +12,7 @@ from delphi_agent.store.records import Answer, ClientTool
 from delphi_agent.tenancy.identity import Caller
 from delphi_agent.tenancy.names import check_tenant
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=BaseModel)
 
 MAX_BODY_BYTES = 12 << 20
 MAX_PROMPT_BYTES = 4 << 20

@@ -95,6 +95,8 @@ async def _see_through(execution: Execution) -> None:
     finally:
         owner.let_go()
         node.readers.local_runs.discard(execution.id)
+        if owner.session.active:
+            node.readers.look_again(owner.session.key)
     if not done:
         return
     if session.queue or not in_time:

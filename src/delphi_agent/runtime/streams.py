@@ -50,6 +50,7 @@ class Readers:
 
     def __init__(self, store: Store, coordinator: Coordinator) -> None:
         self.store, self.coordinator = store, coordinator
+        self.closed = False
         self.local_runs: set[str] = set()  # their events need no subscription
         self.by_log: dict[str, list[Follower]] = {}  # a list is replaced when a follower leaves it
 
@@ -80,6 +81,12 @@ class Readers:
 
     def all(self) -> list["Follower"]:
         return [follower for followers in self.by_log.values() for follower in followers]
+
+    def close(self) -> None:
+        """Each stream still gives what it has. Its client then reads on from another node."""
+        self.closed = True
+        for follower in self.all():
+            follower.close()
 
     async def tick(self) -> None:
         await asyncio.sleep(1)
@@ -117,6 +124,8 @@ class Follower:
         self._waiter: asyncio.Future[None] | None = None
         self._closed = False
         readers.add(self)
+        if readers.closed:
+            self.close()
 
     def push(self, previous: int, new: Sequence[Event]) -> None:
         if previous == self._cursor and len(self._ready) < MOST_WAITING:
@@ -225,7 +234,9 @@ class Follower:
         self._end(Event(event_id, name, run.id, members, data))
 
     async def _tell_waiting(self, run: RunState) -> None:
-        if not self._asked and run.id not in self._readers.local_runs:
+        if run.id in self._readers.local_runs:
+            return  # it has not let go of its lease and slot yet
+        if not self._asked:
             newest = await self._readers.coordinator.tail(self.log, PAGE)
             last = next((event for event in newest if event.run_id == run.id), None)
             if not self._asked and not (last and last.name == "input_required"):

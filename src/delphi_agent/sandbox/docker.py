@@ -15,7 +15,7 @@ from delphi_agent.sandbox.base import BIN, NOBODY, WORKSPACE, Sandbox, SandboxEr
 from delphi_agent.sandbox.cgroups import count_memory_kills
 from delphi_agent.sandbox.command import KILLED
 from delphi_agent.sandbox.leftovers import is_abandoned, new_name, sweep_scratch
-from delphi_agent.sandbox.pipes import Reader, writer_of
+from delphi_agent.sandbox.pipes import Reader, Writer
 from delphi_agent.sandbox.programs import output_of, ripgrep, spawn
 from delphi_agent.sandbox.shell import ANSWER_SECONDS, ShellSandbox
 
@@ -121,10 +121,8 @@ class DockerSandbox(ShellSandbox):
         """Uses `docker exec`, since named pipes do not reach into Docker Desktop's virtual machine."""
         arguments = "exec", "--interactive", self._name, "bash", "--norc", "-c", ". /dev/stdin"
         process = await asyncio.to_thread(self._spawn, *arguments)
-        output, report = await Reader.of(process.stdout), await Reader.of(process.stderr)
-        stdin = await writer_of(process.stdin)
-        stdin.write((script + LINGER).encode(errors="replace"))
-        stdin.close()
+        output, report = Reader(process.stdout), Reader(process.stderr)
+        Writer(process.stdin).write((script + LINGER).encode(errors="replace"), last=True)
         self.background(_reap(process))
         return output, report
 

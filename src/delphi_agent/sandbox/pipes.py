@@ -1,4 +1,8 @@
-"""Pipes to and from a sandbox."""
+"""Pipes to and from a sandbox.
+
+These watch their descriptors themselves. uvloop's pipe transports close a descriptor twice, and the second
+time its number may already stand for a file that another thread has opened.
+"""
 
 import asyncio
 import os
@@ -7,23 +11,40 @@ from pathlib import Path
 from typing import IO
 
 
+def _without_blocking(pipe: IO[bytes] | None) -> IO[bytes]:
+    assert pipe
+    os.set_blocking(pipe.fileno(), False)
+    return pipe
+
+
 class Reader(asyncio.StreamReader):
-    transport: asyncio.ReadTransport
+    def __init__(self, pipe: IO[bytes] | None) -> None:
+        super().__init__()
+        self._pipe = _without_blocking(pipe)
+        self._events = asyncio.get_running_loop()
+        self.set_transport(self)  # type: ignore[arg-type]  # it only pauses and resumes one
+        self.resume_reading()
 
     @classmethod
-    async def of(cls, pipe: IO[bytes] | None) -> "Reader":
-        reader = cls()
-        reader.transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reader), pipe
-        )
-        return reader
-
-    @classmethod
-    async def of_new_fifo(cls, path: Path) -> "Reader":
+    def of_new_fifo(cls, path: Path) -> "Reader":
         """A named pipe that the sandbox's user can write to. It ends once a writer has come and gone."""
         os.mkfifo(path)
         path.chmod(0o622)
-        return await cls.of(os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0))
+        return cls(os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0))
+
+    def pause_reading(self) -> None:
+        self._events.remove_reader(self._pipe.fileno())
+
+    def resume_reading(self) -> None:
+        if not self._pipe.closed:
+            self._events.add_reader(self._pipe.fileno(), self._take)
+
+    def _take(self) -> None:
+        with suppress(BlockingIOError):
+            if data := os.read(self._pipe.fileno(), 1 << 16):
+                self.feed_data(data)
+            else:
+                self.close()
 
     async def number(self) -> int | None:
         """The next line that holds a number, past any warnings of the shell. None if there is none."""
@@ -34,9 +55,42 @@ class Reader(asyncio.StreamReader):
         return None
 
     def close(self) -> None:
-        self.transport.close()
+        if not self._pipe.closed:
+            self.pause_reading()
+            self._pipe.close()
+            self.feed_eof()
 
 
-async def writer_of(pipe: IO[bytes] | None) -> asyncio.WriteTransport:
-    transport, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, pipe)
-    return transport
+class Writer:
+    def __init__(self, pipe: IO[bytes] | None) -> None:
+        self._pipe = _without_blocking(pipe)
+        self._events = asyncio.get_running_loop()
+        self._unsent = bytearray()
+        self._last = False
+
+    def write(self, data: bytes, last: bool = False) -> None:
+        """After the `last` data the pipe closes."""
+        if not self._pipe.closed:
+            self._unsent += data
+            self._last = last
+            self._send()
+
+    def _send(self) -> None:
+        descriptor = self._pipe.fileno()
+        try:
+            del self._unsent[: os.write(descriptor, self._unsent)]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:
+            return self.close()
+        if self._unsent:
+            self._events.add_writer(descriptor, self._send)
+        elif self._last:
+            self.close()
+        else:
+            self._events.remove_writer(descriptor)
+
+    def close(self) -> None:
+        if not self._pipe.closed:
+            self._events.remove_writer(self._pipe.fileno())
+            self._pipe.close()

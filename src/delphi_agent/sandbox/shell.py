@@ -14,7 +14,7 @@ from delphi_agent.sandbox.base import WORKSPACE, SandboxError, SandboxSpec
 from delphi_agent.sandbox.command import Command
 from delphi_agent.sandbox.disk import DiskMeter
 from delphi_agent.sandbox.leftovers import Scratch
-from delphi_agent.sandbox.pipes import Reader, writer_of
+from delphi_agent.sandbox.pipes import Reader, Writer
 from delphi_agent.tasks import cancel_all, uninterrupted
 
 START_SECONDS = 60
@@ -110,7 +110,7 @@ class ShellSandbox(ABC):
         """Starts a command's script, and gives its stdout and stderr."""
         self._fifos += 1
         names = f"{self._fifos}.output", f"{self._fifos}.report"
-        output, report = [await Reader.of_new_fifo(self.scratch.path / name) for name in names]
+        output, report = [Reader.of_new_fifo(self.scratch.path / name) for name in names]
         stdout, stderr = (shlex.quote(f"{self.pipes}/{name}") for name in names)
         try:
             await self.ask(f"({script}) </dev/null >{stdout} 2>{stderr} & disown")
@@ -150,9 +150,9 @@ class ShellSandbox(ABC):
                 raise
 
         await asyncio.to_thread(prepare)
-        self._answers = await Reader.of(self.process.stdout)
-        self._complaints = await Reader.of(self.process.stderr)
-        self._requests = await writer_of(self.process.stdin)
+        self._answers = Reader(self.process.stdout)
+        self._complaints = Reader(self.process.stderr)
+        self._requests = Writer(self.process.stdin)
         self._connected = True
 
     def _begin_closing(self) -> asyncio.Task[None]:
@@ -167,8 +167,7 @@ class ShellSandbox(ABC):
             self.end()
             self.scratch.remove()
 
-        if not self._requests.is_closing():
-            self._requests.abort()
+        self._requests.close()
         await asyncio.to_thread(end)
         self._answers.close()
         self._complaints.close()

@@ -9,22 +9,25 @@ from delphi_agent.errors import NotFound
 from delphi_agent.runtime import lifecycle, profiles
 from delphi_agent.runtime.views import AgentView, ModelView, Reloaded
 from delphi_agent.server.identity import ANYONE, Admin, TheNode, Who
+from delphi_agent.server.wire import Paged
 from delphi_agent.store.records import Options
 
 router = APIRouter(prefix="/api/catalog", tags=["catalog"])
 
 
 @router.get("/models", dependencies=ANYONE)
-async def list_models(node: TheNode, provider: str | None = None) -> list[ModelView]:
-    return [
-        ModelView.model_validate({**vars(m), "name": m.name or m.id, "default": m is node.models.default})
-        for m in node.models.models
-        if not provider or m.provider == provider
-    ]
+async def list_models(node: TheNode, page: Paged, provider: str | None = None) -> list[ModelView]:
+    return page(
+        [
+            ModelView.model_validate({**vars(m), "name": m.name or m.id, "default": m is node.models.default})
+            for m in node.models.models
+            if not provider or m.provider == provider
+        ]
+    )
 
 
 @router.get("/agents")
-async def list_agents(node: TheNode, caller: Who) -> list[AgentView]:
+async def list_agents(node: TheNode, caller: Who, page: Paged) -> list[AgentView]:
     views = []
     for name, agent in profiles.agents_of(node.settings, caller.tenant).items():
         model = profiles.resolve(node.settings, node.models, caller.tenant, Options(agent=name)).model
@@ -38,12 +41,12 @@ async def list_agents(node: TheNode, caller: Who) -> list[AgentView]:
                 default=name == node.settings.pi.defaults.agent,
             )
         )
-    return views
+    return page(views)
 
 
 @router.get("/skills")
-async def list_skills(node: TheNode, caller: Who) -> list[Skill]:
-    return list(node.catalog.skills(caller.tenant).values())
+async def list_skills(node: TheNode, caller: Who, page: Paged) -> list[Skill]:
+    return page(list(node.catalog.skills(caller.tenant).values()))
 
 
 @router.get("/skills/{name}")
@@ -54,13 +57,13 @@ async def get_skill(node: TheNode, caller: Who, name: str) -> Skill:
 
 
 @router.get("/prompts", dependencies=ANYONE)
-async def list_prompts(node: TheNode) -> list[Template]:
-    return node.catalog.prompts
+async def list_prompts(node: TheNode, page: Paged) -> list[Template]:
+    return page(node.catalog.prompts)
 
 
 @router.get("/resources", dependencies=ANYONE)
-async def list_resources(node: TheNode) -> list[Resource]:
-    return node.catalog.resources
+async def list_resources(node: TheNode, page: Paged) -> list[Resource]:
+    return page(node.catalog.resources)
 
 
 @router.post("/reload")

@@ -19,7 +19,9 @@ class ErrorBody(Record):
 
 
 def response_for(error: DelphiError) -> JSONResponse:
-    headers = {"Retry-After": str(error.retry_after)} if isinstance(error, RateLimited) else None
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+    if isinstance(error, RateLimited):
+        headers["Retry-After"] = str(error.retry_after)
     return JSONResponse({"error": error.code, "message": error.message}, error.status, headers)
 
 

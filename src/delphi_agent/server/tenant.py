@@ -10,7 +10,7 @@ from delphi_agent.errors import BadRequest
 from delphi_agent.runtime.reads import Page
 from delphi_agent.runtime.views import AuditView, Me, UsageView
 from delphi_agent.server.identity import Admin, TheNode, Who
-from delphi_agent.server.wire import Cursor, Limit, items_of
+from delphi_agent.server.wire import Cursor, Limit, Paged, items_of
 from delphi_agent.store.records import UsageRow
 from delphi_agent.tenancy.ledger import today
 
@@ -48,6 +48,7 @@ async def list_audit(
 async def list_usage(
     node: TheNode,
     caller: Admin,
+    page: Paged,
     start: From = None,
     to: To = None,
     by: Annotated[Literal["user", "model", "user,model"] | None, Query(description="Splits each day")] = None,
@@ -59,7 +60,7 @@ async def list_usage(
     rows = await node.store.usage(
         caller.tenant, first.date().isoformat() if first else "", last.date().isoformat(), groups
     )
-    return [UsageView.of(row) for row in rows]
+    return [UsageView.of(row) for row in page(rows)]
 
 
 @router.get("/usage/today")

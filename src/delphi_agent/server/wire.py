@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Query, Request, Response
+from fastapi import Depends, Query, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from delphi_agent.coordination.base import Event
@@ -27,6 +28,27 @@ def items_of(page: Page[T], response: Response) -> list[T]:
     if page.next_cursor:
         response.headers["X-Next-Cursor"] = page.next_cursor
     return page.items
+
+
+@dataclass
+class _Slice:
+    response: Response
+    start: int
+    limit: int
+
+    def __call__(self, items: Sequence[T]) -> list[T]:
+        end = self.start + self.limit
+        page = Page(list(items[self.start : end]), str(end) if end < len(items) else None)
+        return items_of(page, self.response)
+
+
+async def _slice(
+    response: Response, cursor: Annotated[int, Query(ge=0)] = 0, limit: Limit = 10_000
+) -> _Slice:
+    return _Slice(response, cursor, limit)
+
+
+Paged = Annotated[_Slice, Depends(_slice)]  # pages a list that is in memory
 
 
 def check_length(request: Request, limit: int, what: str) -> None:

@@ -133,8 +133,8 @@ class Session(Record):
     held_until: int | None = None  # a snapshot failed: the queue waits for a caller until then
     steers: list[UserMessage] = Field(default_factory=list)
     endings: list[RunState] = Field(default_factory=list)  # the outbox
-    # Recent commands that a retry must not repeat, each with the run and cursor that its stream began at.
-    applied: dict[str, tuple[str, int] | None] = Field(default_factory=dict)
+    # What recent commands answered, by request id, so that a retry gets the same answer and does nothing.
+    applied: dict[str, dict[str, Any]] = Field(default_factory=dict)
     deleted: bool = False
 
     @property

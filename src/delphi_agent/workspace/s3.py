@@ -16,7 +16,8 @@ from delphi_agent.settings.schema import Settings
 
 
 class S3Objects:
-    def __init__(self, bucket: str, settings: Settings) -> None:
+    def __init__(self, location: str, settings: Settings) -> None:
+        bucket, _, prefix = location.removeprefix("s3://").partition("/")
         options: dict[str, Any] = {
             "access_key_id": settings.s3_access_key,
             "secret_access_key": settings.s3_secret_key,
@@ -26,6 +27,7 @@ class S3Objects:
         with _translated():
             self._store = S3Store(
                 bucket,
+                prefix=prefix.strip("/") or None,
                 client_options={"allow_http": True, "connect_timeout": "3s", "timeout": "30s"},
                 # The default retries for three minutes; a caller should hear of an outage in seconds.
                 retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=10)},
