@@ -2,6 +2,7 @@
 
 import random
 import time
+from concurrent.futures import wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -48,6 +49,7 @@ class Conversation:
                 for _ in range(ROUNDS):
                     self._round()
                 self._read(*self._submit(steps=0))  # takes the steers that came too late for their run
+                wait([watcher], SILENCE_SECONDS)
             except Stuck as error:
                 self.stuck = str(error)
             finally:
@@ -154,7 +156,7 @@ class Conversation:
     def _attempts(self, complaint):
         """The nodes to try. Which are tried depends on timing, so the seed has no say in it."""
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while time.monotonic() < deadline:
+        while time.monotonic() < deadline and not self._faults.stopped:
             yield random.choice(self._faults.nodes).url
             time.sleep(0.05)
         raise Stuck(complaint)

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from concurrent.futures import wait
 
 from tests.support.api import pool
 from tests.support.cluster import freeze, thaw
@@ -14,6 +15,7 @@ class Faults:
     def __init__(self, cluster, random, count):
         self.cluster, self.redis = cluster, cluster.redis
         self.nodes = cluster.join_many(3, **NODE_ENV)
+        self.stopped, self._striking = False, []
         self.history = []  # [start, end, kind]; the end is None while the fault lasts
         of_nodes = [self.kill_node, self.freeze_node, self.kill_node, self.freeze_node, self.drain_node]
         of_redis = [self.restart_redis, self.empty_redis, self.rewind_redis]
@@ -30,17 +32,31 @@ class Faults:
         def follow(plan):
             for due, kind, index, severity in plan:
                 time.sleep(0.5 + severity)
-                while progress() < due:
+                while progress() < due and not self.stopped:
                     time.sleep(0.05)
+                if self.stopped:
+                    return
                 self.history.append(entry := [time.time(), None, kind.__name__.replace("_", " ")])
                 kind(index, severity)
                 entry[1] = time.time()
 
-        return [pool.submit(follow, plan) for plan in self._plans]
+        self._striking = [pool.submit(follow, plan) for plan in self._plans]
+        return self._striking
 
     def calm(self):
         """Whether every lease that a fault may have left behind has run out."""
         return all(end and end < time.time() - 2 * LEASE_SECONDS for _, end, _ in self.history)
+
+    def lost_redis_between(self, first, last):
+        return any("redis" in kind and start <= last and first <= end for start, end, kind in self.history)
+
+    def stop(self):
+        """Lets the faults under way end, so that none starts a process after the trial."""
+        self.stopped = True
+        wait(self._striking)
+
+    def over(self):
+        return all(each.done() for each in self._striking)
 
     def kill_node(self, index, severity):
         self.nodes[index].kill()

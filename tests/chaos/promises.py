@@ -8,7 +8,7 @@ from tests.support.api import LAST
 UNKNOWN = "outcome is unknown"
 
 
-def violations(talk, stored, outside):
+def violations(talk, stored, outside, faults):
     if talk.stuck:
         yield talk.stuck
         return
@@ -16,12 +16,13 @@ def violations(talk, stored, outside):
     yield from nothing_acknowledged_is_lost(talk, stored)
     yield from effects_show_once(talk, stored, outside)
     yield from ids_rise(talk.watched)
+    yield from nothing_follows_an_ending(talk.watched)
     runs = {run["id"]: run for run in stored.runs}
     for prompt in talk.prompts:
         entries = [e for e in stored.entries if e["runId"] == prompt.run_id and e["type"] == "message"]
         watched = [event for event in talk.watched if event["runId"] == prompt.run_id]
         for violation in (
-            *one_ending(prompt, runs.get(prompt.run_id), watched),
+            *one_ending(prompt, runs.get(prompt.run_id), faults),
             *ids_rise(prompt.events),
             *said_means_stored(prompt.events + watched, entries),
             *no_silent_gap(prompt.events, entries),
@@ -72,16 +73,16 @@ def effects_show_once(talk, stored, outside):
                 yield f"{effect!r} took effect {happened[effect]} times: {result and result['text']!r}"
 
 
-def one_ending(prompt, run, watched):
+def one_ending(prompt, run, faults):
     last = prompt.events[-1]
     if [event for event in prompt.events if event["name"] in LAST] != [last] or not run:
         yield "it has not exactly one last event"
         return
-    if (run["status"], run["terminalEventId"]) != (last["data"]["status"], last["id"]):
+    # A last event is sent again, under a new id, if Redis loses it before the store has its id.
+    ids = {last["id"], run["terminalEventId"] or "0-0"}
+    times = sorted(_position(id)[0] / 1000 for id in ids)
+    if run["status"] != last["data"]["status"] or (len(ids) > 1 and not faults.lost_redis_between(*times)):
         yield f"it is stored as {run['status']} at {run['terminalEventId']}, but ended with {last}"
-    after = [e for e in watched if e["id"] and _position(e) > _position(last)]
-    if after or any(e["name"] in LAST and e["id"] != last["id"] for e in watched):
-        yield f"the session's stream has another ending, or events after it: {[e['name'] for e in after]}"
     if run["failureType"] == "RECOVERY_EXHAUSTED":
         expected = run["resumes"] >= 3
     elif run["status"] == "ABORTED":
@@ -94,14 +95,27 @@ def one_ending(prompt, run, watched):
         yield "it was refused although the run before it had ended"
 
 
+def nothing_follows_an_ending(events):
+    """Except for the same ending, after a `resync`."""
+    endings, excused = {}, {}
+    for event in events:
+        run_id = event["runId"]
+        if run_id in endings and excused.pop(run_id, None) != event["data"]:
+            yield f"{run_id}: {event['name']} {event['id']} follows its last event"
+        if event["name"] == "resync":
+            excused = dict(endings)
+        elif event["name"] in LAST:
+            endings[run_id] = event["data"]
+
+
 def ids_rise(events):
     for before, after in pairwise(event for event in events if event["id"]):
-        if _position(after) <= _position(before):
+        if _position(after["id"]) <= _position(before["id"]):
             yield f"the event {after['id']} came after {before['id']}"
 
 
-def _position(event):
-    return tuple(map(int, event["id"].split("-")))
+def _position(event_id):
+    return tuple(map(int, event_id.split("-")))
 
 
 def said_means_stored(events, entries):
@@ -150,5 +164,7 @@ def figures(talk, stored):
     counts["steers"] = len(talk.steers)
     counts["events"] = len(events)
     counts["events: resync"] = sum(event["name"] == "resync" for event in events)
+    endings = [event["runId"] for event in talk.watched if event["name"] in LAST]
+    counts["events: last event seen again after resync"] = len(endings) - len(set(endings))
     counts["reconnections"] = sum(prompt.connections - 1 for prompt in talk.prompts)
     return counts

@@ -35,11 +35,12 @@ def run_trial(directory, runs, fault_count, seed, clients, mongodb_uri=None, s3=
             return 1 if gave_up else sum(len(each.prompts) for each in conversations) / runs
 
         def client():
-            while progress() < 1 or not all(each.done() for each in striking):
+            while progress() < 1 or not faults.over():
                 number = next(numbers)
                 conversations.append(talk := Conversation(faults, number, random.Random(f"{seed}/{number}")))
                 talk.hold()
 
+        stack.callback(faults.stop)
         striking = faults.strike(progress)
         for each in [pool.submit(client) for _ in range(clients)] + striking:
             each.result()
@@ -50,7 +51,7 @@ def run_trial(directory, runs, fault_count, seed, clients, mongodb_uri=None, s3=
         for talk in conversations:
             stored = talk.read_store()
             figures += promises.figures(talk, stored)
-            if found := list(promises.violations(talk, stored, outside)):
+            if found := list(promises.violations(talk, stored, outside, faults)):
                 violations += [f"{talk.id}: {violation}" for violation in found]
                 seen = {"prompts": [vars(each) for each in talk.prompts], "watched": talk.watched}
                 (directory / f"{talk.id}.json").write_text(json.dumps(seen | vars(stored), indent=1))
