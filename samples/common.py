@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -46,6 +47,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def start(main: Callable[[Any], Awaitable[None]], options: argparse.ArgumentParser) -> None:
     async def begin() -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # so that Ctrl-C also ends an input()
         args = options.parse_args()
         if args.offline:
             print(LABEL, flush=True)
@@ -53,7 +55,9 @@ def start(main: Callable[[Any], Awaitable[None]], options: argparse.ArgumentPars
 
     try:
         asyncio.run(begin())
-    except (DelphiError, ConfigError) as error:
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (DelphiError, ConfigError, OSError) as error:
         hint = " Or add --offline." if "API key" in str(error) else ""
         sys.exit(f"{error}{hint}")
 

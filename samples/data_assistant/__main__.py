@@ -1,6 +1,5 @@
 """A whole product: upload a CSV, analyse it, call the company's API, ask first, and return a typed report."""
 
-import asyncio
 from argparse import Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,10 +17,10 @@ PI = {"agents": {"analyst": company.AGENT}, "defaults": {"agent": "analyst"}}
 async def assist(delphi: Delphi, args: Namespace) -> None:
     """The same code drives the embedded runtime and a server."""
 
-    async def approve(request: PendingInput) -> bool:
+    def approve(request: PendingInput) -> bool:
         print(f"Allow {request.tool_name} {request.args}? [y/N] ", end="", flush=True)
         try:
-            answer = "y" if args.yes else await asyncio.to_thread(input)
+            answer = "y" if args.yes else input()  # a web application would `await` its user here
         except EOFError:
             answer = "n"
         allowed = answer.strip().lower() in ("y", "yes")

@@ -82,6 +82,11 @@ def test_what_was_typed_ahead_approves_nothing(tmp_path, llm, started):
     terminal.expect("Denied")
 
 
+def test_lines_from_a_pipe(tmp_path, llm):
+    configure(tmp_path, llm)
+    assert piped(tmp_path, "chat", stdin=b"one\r\n\nno text \xff\n")[:2] == (0, "ok\nok\n")
+
+
 def test_a_url_where_nothing_listens(tmp_path):
     status, _, err = piped(tmp_path, "chat", "--url", f"http://127.0.0.1:{free_port()}")
     assert (status, err) == (1, "delphi: No server answers at that --url. `delphi serve` starts one.\n")

@@ -55,13 +55,14 @@ def test_files_go_in_and_out_even_when_the_run_fails(here):
     (here / "project/src").mkdir(parents=True)
     (here / "project/src/a.txt").write_text("a")
     (here / "project/.env").write_text("SECRET=1")
+    (here / "project/src/python").symlink_to("/usr/bin/python3")  # as in a virtual environment
     (here / "b.txt").write_text("b")
     (here / "elsewhere").mkdir()
     (here / "out").mkdir()
     (here / "out/linked").symlink_to(here / "elsewhere")
     command = (
         "ls -A > listing; cat src/a.txt b.txt > both; chmod +x both; ln -s b.txt link; "
-        "mkdir -p linked .git/hooks; touch linked/x .git/hooks/pre-commit"
+        "mkdir -p linked .git/hooks; touch delphi.yaml linked/x .git/hooks/pre-commit"
     )
     prompt = script(use("bash", command=command), {"fail": [400]})
     status, out, err = piped(here, "run", prompt, "--dir", "project", "-f", "b.txt", "--out", "out")

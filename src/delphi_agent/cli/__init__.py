@@ -1,5 +1,6 @@
 """The `delphi` command. Each command imports what it needs when it runs, so that the others start quickly."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -40,7 +41,10 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # imports make many objects, and little garbage
     try:
         app()
     except (ConfigError, DelphiError) as error:
         sys.exit(f"delphi: {plain(str(error))}")
+    finally:
+        gc.freeze()  # spares the exit a search through all of them

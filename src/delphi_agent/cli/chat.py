@@ -2,6 +2,8 @@
 
 import sys
 from importlib import import_module
+from io import TextIOWrapper
+from typing import cast
 
 import typer
 
@@ -33,6 +35,7 @@ def chat(
     chosen = options.Options(
         demo, model, agent, session, files, folder, out, data_dir, config, url, api_key, tenant, user
     )
+    cast(TextIOWrapper, sys.stdin).reconfigure(errors="replace")
     if sys.stdin.isatty():
         import_module("readline")  # gives input() its line editing and history
     with open_terminal(chosen) as terminal:

@@ -1,19 +1,21 @@
 """Local folders on their way into and out of a workspace."""
 
+import os
 import shutil
 import tarfile
 from pathlib import Path
 
 from delphi_agent.cli.render import note
 
-PRIVATE = {".env", ".delphi"}  # keys and other sessions, which the agent must not read
+PRIVATE = {".env", ".delphi", "delphi.yaml"}  # keys, other sessions and the agent's own rules
 
 
 def pack(folder: Path, archive: Path) -> None:
     def unless_private(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         return None if Path(member.name).name in PRIVATE or member.isdev() else member
 
-    with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
+    # The default format spends a second header on each file's time.
+    with tarfile.open(archive, "w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as tar:
         for child in sorted(folder.iterdir()):
             tar.add(child, child.name, filter=unless_private)
 
@@ -26,11 +28,11 @@ def unpack(archive: Path, folder: Path) -> int:
     root, copied = folder.resolve(), 0
     with tarfile.open(archive) as tar:
         for member in tar:
-            parts = {part.lower() for part in Path(member.name).parts}
-            if member.isdir() or parts & {".git", *PRIVATE}:
+            target = Path(os.path.realpath(root / member.name))
+            parts = os.path.relpath(target, root).lower().split(os.sep)
+            if member.isdir() or {".git", *PRIVATE}.intersection(parts):
                 continue
-            target = root / member.name
-            if not member.isfile() or not target.resolve().is_relative_to(root):
+            if not member.isfile() or ".." in parts:
                 note(f"Left out {member.name}: it is a link, or leads outside {folder}.", "yellow")
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)

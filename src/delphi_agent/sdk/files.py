@@ -13,7 +13,7 @@ from delphi_agent.workspace.tree import FileInfo
 
 Content = str | bytes | Path | AsyncIterable[bytes]  # a str is the text itself, and a Path a local file
 
-CHUNK = 1 << 18
+CHUNK = 1 << 20
 STORING_SECONDS = 600  # a server is silent while it stores an upload
 
 
