@@ -32,7 +32,9 @@ export async function request(path, { method = "GET", query = {}, json, body, si
   const headers = { ...identityHeaders, ...(json && { "Content-Type": "application/json" }) };
   const options = { method, headers, signal, body: json ? JSON.stringify(json) : body, cache: "no-store" };
   const response = await fetch(search.size ? `${path}?${search}` : path, options).catch((error) => {
-    throw signal?.aborted ? error : new ApiError(0, "The server cannot be reached. Check that it is running.");
+    throw signal?.aborted
+      ? error
+      : new ApiError(0, "The server cannot be reached. Check that it is running.");
   });
   if (response.ok) return response;
   const error = new ApiError(response.status, await explain(response));

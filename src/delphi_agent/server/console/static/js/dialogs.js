@@ -24,7 +24,12 @@ export function openDialog(title, content, kind = "small") {
 export function confirmDeletion(title, text) {
   return openDialog(title, (close) => [
     h("p", null, text),
-    h("div.actions", null, button("Cancel", close), button("Delete", () => close(true), "danger")),
+    h(
+      "div.actions",
+      null,
+      button("Cancel", close),
+      button("Delete", () => close(true), "danger"),
+    ),
   ]);
 }
 

@@ -22,8 +22,18 @@ export function bytes(size) {
 
 /** The start of a text, on one line. */
 export function excerpt(text, length = 120) {
-  const characters = [...text.slice(0, 4 * length).replace(/\s+/g, " ").trim()];
+  const characters = [
+    ...text
+      .slice(0, 4 * length)
+      .replace(/\s+/g, " ")
+      .trim(),
+  ];
   return characters.slice(0, length).join("") + (characters.length > length ? "…" : "");
+}
+
+/** The start of a reply, without the commonest marks of Markdown. */
+export function gist(markdown) {
+  return excerpt(markdown).replace(/^#+ |\*\*|`/g, "");
 }
 
 /** TURN_LIMIT becomes "Turn limit". */

@@ -23,5 +23,8 @@ async function contentOf(workspace, path) {
   const { blob, whole } = await workspace.read(path, MAX_TEXT_BYTES);
   const text = await blob.text();
   if (text.includes("\0")) return h("p.hint", null, "This file is not text. Download it to open it.");
-  return [h("pre", null, text), !whole && h("p.hint", null, "This is only the start. Download the file for the rest.")];
+  return [
+    h("pre", null, text),
+    !whole && h("p.hint", null, "This is only the start. Download the file for the rest."),
+  ];
 }

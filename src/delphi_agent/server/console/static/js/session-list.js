@@ -16,7 +16,13 @@ export class SessionList {
   #currentId = null;
 
   constructor() {
-    this.element = h("nav.sessions", { "aria-label": "Sessions" }, h("h2", null, "Sessions"), this.#list, this.#more);
+    this.element = h(
+      "nav.sessions",
+      { "aria-label": "Sessions" },
+      h("h2", null, "Sessions"),
+      this.#list,
+      this.#more,
+    );
     this.#more.hidden = true;
   }
 
@@ -37,7 +43,8 @@ export class SessionList {
     const { items, next } = await getPage("api/sessions", { limit, cursor });
     if (!cursor) this.#sessions = new Map([...this.#sessions].filter(([id]) => id === this.#currentId));
     for (const session of items) {
-      if (session.id !== this.#currentId || !this.#sessions.has(session.id)) this.#sessions.set(session.id, session);
+      if (session.id !== this.#currentId || !this.#sessions.has(session.id))
+        this.#sessions.set(session.id, session);
     }
     this.#cursor = next;
     this.#more.hidden = !next;
@@ -47,7 +54,10 @@ export class SessionList {
   #render() {
     const focused = this.#list.contains(document.activeElement) && document.activeElement.hash;
     const sessions = [...this.#sessions.values()].sort((a, b) => b.updatedAt.localeCompare(a.updatedAt));
-    fill(this.#list, sessions.length ? sessions.map((session) => this.#row(session)) : h("li.hint", null, "None yet"));
+    fill(
+      this.#list,
+      sessions.length ? sessions.map((session) => this.#row(session)) : h("li.hint", null, "None yet"),
+    );
     if (focused) this.#list.querySelector(`[href="${focused}"]`)?.focus();
   }
 

@@ -71,7 +71,12 @@ export class Shell {
       h(
         "footer",
         null,
-        h("div.identity", null, h("strong.subject", { title: user }, user), h("span.hint.subject", null, tenant)),
+        h(
+          "div.identity",
+          null,
+          h("strong.subject", { title: user }, user),
+          h("span.hint.subject", null, tenant),
+        ),
         iconButton("theme", "Switch between light and dark", toggleTheme),
         canSignOut && iconButton("leave", this.info.auth === "local" ? "Switch user" : "Sign out", signOut),
       ),

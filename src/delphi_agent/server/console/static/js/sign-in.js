@@ -13,7 +13,10 @@ const FORMS = {
   gateway: { text: "No gateway has said who you are. Name the tenant and the user.", fields: [TENANT, USER] },
   keys: {
     text: "Use an API key from “delphi keys create”.",
-    fields: [{ ...SECRET, label: "API key" }, { name: "user", label: "User, if the key names none" }],
+    fields: [
+      { ...SECRET, label: "API key" },
+      { name: "user", label: "User, if the key names none" },
+    ],
   },
   jwt: { text: "Use a token from your identity provider.", fields: [{ ...SECRET, label: "Token" }] },
   custom: {
@@ -49,7 +52,9 @@ function askFor({ text, fields }, root, problem) {
     const error = h("p.error-text", { role: "alert" }, problem);
     const onsubmit = async (event) => {
       event.preventDefault();
-      const credentials = Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()]));
+      const credentials = Object.fromEntries(
+        [...new FormData(form)].map(([name, value]) => [name, value.trim()]),
+      );
       try {
         resolve(await identify(credentials));
         forTab.set("credentials", credentials);
@@ -57,7 +62,8 @@ function askFor({ text, fields }, root, problem) {
         error.textContent = message;
       }
     };
-    const field = ({ label, ...attributes }) => h("label.field", null, label, h("input", { autocomplete: "off", ...attributes }));
+    const field = ({ label, ...attributes }) =>
+      h("label.field", null, label, h("input", { autocomplete: "off", ...attributes }));
     const form = h(
       "form.box",
       { onsubmit },

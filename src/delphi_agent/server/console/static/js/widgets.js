@@ -51,7 +51,7 @@ export function copyButton(getText) {
   });
 }
 
-/** An icon button, or a labelled one, that asks for files. */
+/** A button that asks for files, and its hidden input. */
 export function filePicker(makeButton, attributes, onFiles) {
   const input = h("input", { type: "file", multiple: true, hidden: true, ...attributes });
   input.onchange = () => {
@@ -74,7 +74,11 @@ export function acceptDrops(element, onFiles) {
 }
 
 export function statusMark(state, label) {
-  return h(`span.mark.${state}`, { role: "img", "aria-label": label, title: label }, icon(STATUS_ICONS[state]));
+  return h(
+    `span.mark.${state}`,
+    { role: "img", "aria-label": label, title: label },
+    icon(STATUS_ICONS[state]),
+  );
 }
 
 export function emptyState(iconName, title, text) {
@@ -82,10 +86,22 @@ export function emptyState(iconName, title, text) {
 }
 
 export function table(headings, rows) {
-  const head = h("thead", null, h("tr", null, headings.map((text) => h("th", { scope: "col" }, text))));
+  const head = h(
+    "thead",
+    null,
+    h(
+      "tr",
+      null,
+      headings.map((text) => h("th", { scope: "col" }, text)),
+    ),
+  );
   return h("div.table", { tabindex: 0 }, h("table", null, head, h("tbody", null, rows.map(tableRow))));
 }
 
 export function tableRow(cells) {
-  return h("tr", null, cells.map((cell) => h("td", null, cell)));
+  return h(
+    "tr",
+    null,
+    cells.map((cell) => h("td", null, cell)),
+  );
 }

@@ -5,7 +5,15 @@ import { h } from "./dom.js";
 
 const MAX_IMAGE_BYTES = 20 << 20;
 const IMAGE_TYPES = new Map(
-  Object.entries({ png: "png", jpg: "jpeg", jpeg: "jpeg", gif: "gif", webp: "webp", bmp: "bmp", svg: "svg+xml" }),
+  Object.entries({
+    png: "png",
+    jpg: "jpeg",
+    jpeg: "jpeg",
+    gif: "gif",
+    webp: "webp",
+    bmp: "bmp",
+    svg: "svg+xml",
+  }),
 );
 
 export function imageType(path) {

@@ -16,7 +16,8 @@ export class Attachments {
 
   async add(files) {
     for (const file of files) {
-      if (!file.type.startsWith("image/")) throw new Error(`${file.name} is not an image. Upload it under Files.`);
+      if (!file.type.startsWith("image/"))
+        throw new Error(`${file.name} is not an image. Upload it under Files.`);
       if (this.#images.reduce((size, image) => size + image.file.size, file.size) > MAX_BYTES) {
         throw new Error(`With ${file.name} the images would be over 8 MiB. Upload it under Files.`);
       }
@@ -34,7 +35,12 @@ export class Attachments {
     const thumbnail = (image) => {
       const remove = () => this.#set(images.filter((other) => other !== image));
       const { name } = image.file;
-      return h("div", null, h("img", { src: image.url, alt: name }), iconButton("close", `Remove ${name}`, remove));
+      return h(
+        "div",
+        null,
+        h("img", { src: image.url, alt: name }),
+        iconButton("close", `Remove ${name}`, remove),
+      );
     };
     fill(this.element, images.map(thumbnail));
   }

@@ -26,7 +26,8 @@ export async function remove(session) {
 }
 
 export async function compact(session) {
-  const label = "The model gets a summary in place of older messages. How many of the newest stay as they are?";
+  const label =
+    "The model gets a summary in place of older messages. How many of the newest stay as they are?";
   const keep = await ask("Compact the conversation", label, "Compact", { type: "number", min: 0, value: 20 });
   if (!keep) return;
   toast("Summarising…");
@@ -36,6 +37,11 @@ export async function compact(session) {
 
 export async function fork(session, entryId) {
   const name = `${excerpt(titleOf(session), 100)} (fork)`;
-  const { forkSessionId } = await post({ sessionId: session.id, command: "fork", commandArgs: { entryId }, name });
+  const { forkSessionId } = await post({
+    sessionId: session.id,
+    command: "fork",
+    commandArgs: { entryId },
+    name,
+  });
   location.hash = `#/sessions/${forkSessionId}`;
 }

@@ -16,16 +16,38 @@ export class Composer {
     this.choices = choices;
     this.send = send;
     const attach = (files) => this.#attachments.add(files);
-    this.whenIdle = h("div.actions", null, button([icon("up"), "Send"], () => this.submit("FOLLOWUP"), "primary"));
+    this.whenIdle = h(
+      "div.actions",
+      null,
+      button([icon("up"), "Send"], () => this.submit("FOLLOWUP"), "primary"),
+    );
     this.whenBusy = h(
       "div.actions",
       null,
       button([icon("stop"), "Stop"], stop),
-      Object.assign(button("Steer", () => this.submit("STEER")), { title: "Add to this run (Ctrl+Enter)" }),
-      Object.assign(button("Queue", () => this.submit("FOLLOWUP"), "primary"), { title: "Send afterwards (Enter)" }),
+      Object.assign(
+        button("Steer", () => this.submit("STEER")),
+        { title: "Add to this run (Ctrl+Enter)" },
+      ),
+      Object.assign(
+        button("Queue", () => this.submit("FOLLOWUP"), "primary"),
+        { title: "Send afterwards (Enter)" },
+      ),
     );
-    const picker = filePicker((open) => iconButton("image", "Attach images", open), { accept: "image/*" }, attach);
-    const toolbar = h("div.toolbar", null, picker, choices.agentSelect, choices.modelSelect, this.whenIdle, this.whenBusy);
+    const picker = filePicker(
+      (open) => iconButton("image", "Attach images", open),
+      { accept: "image/*" },
+      attach,
+    );
+    const toolbar = h(
+      "div.toolbar",
+      null,
+      picker,
+      choices.agentSelect,
+      choices.modelSelect,
+      this.whenIdle,
+      this.whenBusy,
+    );
     this.element = h("div.composer", null, this.#error, this.#attachments.element, this.input, toolbar);
     this.input.onkeydown = (event) => this.#onKey(event);
     this.input.onpaste = ({ clipboardData }) => {
@@ -54,7 +76,12 @@ export class Composer {
 
   async #post(prompt, queueMode) {
     try {
-      await this.send({ prompt, queueMode, attachments: this.#attachments.forRequest, ...this.choices.changes });
+      await this.send({
+        prompt,
+        queueMode,
+        attachments: this.#attachments.forRequest,
+        ...this.choices.changes,
+      });
       this.#attachments.clear();
       fill(this.#error);
     } catch (error) {

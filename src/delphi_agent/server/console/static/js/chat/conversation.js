@@ -7,6 +7,9 @@ import { backOff, runEvents } from "../events.js";
 export class Conversation {
   #syncing = false;
   #stale = false;
+  // Counted, so that a slow answer cannot undo a newer one.
+  #sessionReads = 0;
+  #requestReads = 0;
 
   /** `view` hears onSession, onEvent, onRequests, onIdle, onOnline and onError. */
   constructor(id, history, view, signal) {
@@ -18,7 +21,7 @@ export class Conversation {
     this.#stale = true;
     if (this.#syncing) return;
     this.#syncing = true;
-    for (let failures = 0; this.#stale && !this.signal.aborted; ) {
+    for (let failures = 0; this.#stale && !this.signal.aborted;) {
       try {
         this.#stale = false;
         await this.#step();
@@ -37,14 +40,17 @@ export class Conversation {
   }
 
   async readSession() {
+    const turn = ++this.#sessionReads;
     const session = await get(sessionPath(this.id), {}, this.signal);
-    this.view.onSession(session);
+    if (turn === this.#sessionReads) this.view.onSession(session);
     return session;
   }
 
   /** The stored run is asked, since a replayed `input_required` may have been answered since. */
   async readRequests(runId) {
-    this.view.onRequests((await this.#run(runId)).pendingInputs);
+    const turn = ++this.#requestReads;
+    const { pendingInputs } = await this.#run(runId);
+    if (turn === this.#requestReads) this.view.onRequests(pendingInputs);
   }
 
   async #step() {
@@ -67,11 +73,12 @@ export class Conversation {
     const { transcript } = this.history;
     for await (const event of runEvents(runId, this.signal, (online) => this.view.onOnline(online))) {
       const { name, data } = event;
+      const newPrompt =
+        data.role === "user" && data.entryId && !event.subagentId && !transcript.has(data.entryId);
       transcript.apply(event);
       this.view.onEvent(event);
-      if (name === "resync" || (name === "message_end" && data.role === "user" && !event.subagentId)) {
-        await this.history.catchUp(); // for what was missed, or for the message's images
-      }
+      // For what was missed, or for the prompt's images.
+      if (name === "resync" || newPrompt) await this.history.catchUp();
       if (name === "input_required") await this.readRequests(runId);
       if (name === "run_failed") transcript.showEnding(runId, data);
     }

@@ -62,8 +62,19 @@ export class History {
 
   /** Results at the start of a page are left for the page that holds their calls. */
   async #page(cursor) {
-    const { items, next } = await getPage(`${this.workspace.base}/entries`, { limit: PAGE, cursor }, this.signal);
-    const entries = next ? items.slice(Math.max(0, items.findIndex((entry) => entry.role !== "tool"))) : items;
+    const { items, next } = await getPage(
+      `${this.workspace.base}/entries`,
+      { limit: PAGE, cursor },
+      this.signal,
+    );
+    const entries = next
+      ? items.slice(
+          Math.max(
+            0,
+            items.findIndex((entry) => entry.role !== "tool"),
+          ),
+        )
+      : items;
     return { entries, cursor: next && entries[0].id };
   }
 

@@ -23,7 +23,8 @@ export class UserMessage {
 /** Events carry no images, so they are added when the stored entry is read. */
 export function showImages(holder, content) {
   if (holder.firstChild) return;
-  const image = ({ mediaType, data }) => h("img", { src: `data:${mediaType};base64,${data}`, alt: "Attached image" });
+  const image = ({ mediaType, data }) =>
+    h("img", { src: `data:${mediaType};base64,${data}`, alt: "Attached image" });
   fill(holder, content.filter((block) => block.type === "image").map(image));
 }
 

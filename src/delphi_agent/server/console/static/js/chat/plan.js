@@ -16,7 +16,8 @@ export class PlanView {
     if (!plan) return;
     const done = plan.steps.filter((step) => step.status === "completed").length;
     const current = plan.steps.find((step) => step.status === "in_progress");
-    const item = ({ title, status }) => h("li", null, statusMark(MARKS[status] ?? "idle", words(status)), title);
+    const item = ({ title, status }) =>
+      h("li", null, statusMark(MARKS[status] ?? "idle", words(status)), title);
     const summary = h(
       "summary",
       null,

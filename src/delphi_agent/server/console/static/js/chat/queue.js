@@ -46,7 +46,11 @@ export class Queue {
   #render() {
     const queued = (id) => {
       const text = forTab.get(`queued.${id}`) ?? "A message from another window";
-      return this.#row("Queued", text, iconButton("close", `Withdraw: ${text}`, () => this.withdraw(id)));
+      return this.#row(
+        "Queued",
+        text,
+        iconButton("close", `Withdraw: ${text}`, () => this.withdraw(id)),
+      );
     };
     fill(this.element, this.#steers, this.#runIds.map(queued));
   }

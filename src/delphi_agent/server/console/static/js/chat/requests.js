@@ -40,7 +40,10 @@ export class Requests {
 }
 
 function approval(toolName, answer) {
-  const reason = h("input", { "aria-label": "Reason for denying", placeholder: "Reason, if you deny (optional)" });
+  const reason = h("input", {
+    "aria-label": "Reason for denying",
+    placeholder: "Reason, if you deny (optional)",
+  });
   const deny = button("Deny", () => answer({ decision: "deny", message: reason.value || null }));
   const allow = button("Allow", () => answer({ decision: "allow" }), "primary");
   return { title: `Allow ${toolName}?`, controls: [reason, deny, allow] };
@@ -50,6 +53,10 @@ function clientTool(toolName, answer) {
   const placeholder = "The app that started this run should answer. You can do so in its place.";
   const result = h("textarea", { "aria-label": "Result", placeholder, rows: 2, required: true });
   const decline = button("Decline", () => answer({ decision: "deny" }));
-  const send = button("Send result", () => result.reportValidity() && answer({ result: result.value }), "primary");
+  const send = button(
+    "Send result",
+    () => result.reportValidity() && answer({ result: result.value }),
+    "primary",
+  );
   return { title: `Waiting for the result of ${toolName}`, controls: [result, decline, send] };
 }

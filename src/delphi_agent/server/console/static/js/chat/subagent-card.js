@@ -2,7 +2,7 @@
 
 import { getPage } from "../api.js";
 import { fill, h } from "../dom.js";
-import { excerpt, words } from "../format.js";
+import { gist, words } from "../format.js";
 import { icon } from "../icons.js";
 import { reporting, statusMark } from "../widgets.js";
 
@@ -28,7 +28,7 @@ export class SubagentCard {
   update({ status, summary, error }) {
     if (this.#status !== "RUNNING") return; // a replay tells of its start again
     this.#status = status;
-    this.#subject.textContent = excerpt(summary ?? error ?? "Working…");
+    this.#subject.textContent = gist(summary ?? error ?? "Working…");
     fill(this.#mark, statusMark(MARKS[status] ?? "failed", words(status)));
   }
 
@@ -39,7 +39,9 @@ export class SubagentCard {
 
   #load = reporting(async () => {
     if (this.#loaded) return;
-    const { items, next } = await getPage(`${this.transcript.workspace.base}/entries`, { subagentId: this.id });
+    const { items, next } = await getPage(`${this.transcript.workspace.base}/entries`, {
+      subagentId: this.id,
+    });
     this.#loaded = true;
     this.transcript.show(items.filter((entry) => !entry.subagent));
     // A fork has the results of its subagents, but not their entries.

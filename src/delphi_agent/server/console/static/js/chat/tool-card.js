@@ -98,7 +98,8 @@ export function subjectOf(args) {
 export function argumentList(args, limit = MAX_ARGUMENT_CHARACTERS) {
   const row = ([name, value]) => {
     const text = typeof value === "string" ? value : JSON.stringify(value, null, 2);
-    const shown = text.length > limit ? `${text.slice(0, limit)}\n[${text.length - limit} more characters]` : text;
+    const shown =
+      text.length > limit ? `${text.slice(0, limit)}\n[${text.length - limit} more characters]` : text;
     return [h("dt", null, name), h("dd", null, shown)];
   };
   return h("dl.arguments", null, Object.entries(args).map(row));

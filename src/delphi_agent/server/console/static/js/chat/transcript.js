@@ -31,6 +31,10 @@ export class Transcript {
     this.workspace = workspace;
   }
 
+  has(entryId) {
+    return this.#items.has(entryId);
+  }
+
   /** Whether these entries go on from what is shown. */
   leadsTo(entries) {
     return entries.some((entry) => entry.id === this.#lastId);
@@ -122,9 +126,11 @@ export class Transcript {
       if (block.thinking && !block.redacted) reply.think(block.thinking);
     }
     reply.finish(entry.text);
-    if (entry.stopReason === "error") this.#problem = this.#place(notice("error", "The reply failed", entry.error));
+    if (entry.stopReason === "error")
+      this.#problem = this.#place(notice("error", "The reply failed", entry.error));
     if (entry.stopReason === "aborted") this.#problem = this.#place(notice("info", "Stopped"));
-    if (entry.stopReason === "length") this.#place(notice("info", "The reply reached the model's output limit"));
+    if (entry.stopReason === "length")
+      this.#place(notice("info", "The reply reached the model's output limit"));
     this.#calls.clear();
     this.#lastReplyId = entry.id;
     this.#addCalls(entry.content ?? []);

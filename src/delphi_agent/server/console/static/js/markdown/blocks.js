@@ -64,7 +64,8 @@ export class Blocks {
       const spaces = line.search(/[^ ]/);
       if (!list && QUOTE.test(line)) line = line.replace(QUOTE, "");
       else if (list && line[0] === "\t") line = line.slice(1);
-      else if (list && (spaces < 0 || spaces >= indent.least)) line = line.slice(Math.min(spaces, indent.most));
+      else if (list && (spaces < 0 || spaces >= indent.least))
+        line = line.slice(Math.min(spaces, indent.most));
       else break;
       depth++;
     }
@@ -77,7 +78,9 @@ export class Blocks {
       const found = QUOTE.exec(line) ?? ITEM.exec(line);
       if (!found) break;
       const isQuote = found[0].includes(">");
-      const container = isQuote ? { element: this.#append(this.#parent, h("blockquote")) } : this.#item(found, closed);
+      const container = isQuote
+        ? { element: this.#append(this.#parent, h("blockquote")) }
+        : this.#item(found, closed);
       [this.#containers, this.#leaf, closed] = [[...this.#containers, container], null, null];
       line = line.slice(found[0].length);
     }
@@ -86,7 +89,8 @@ export class Blocks {
 
   #item([prefix, spaces, number], closed) {
     const tag = number ? "ol" : "ul";
-    const list = closed?.list?.localName === tag ? closed.list : this.#append(this.#parent, h(tag, { start: number }));
+    const list =
+      closed?.list?.localName === tag ? closed.list : this.#append(this.#parent, h(tag, { start: number }));
     // Models indent by two under "1." as well.
     const indent = { least: spaces.length + 2, most: prefix.length };
     return { element: this.#append(list, h("li")), list, indent };
@@ -129,7 +133,12 @@ export class Blocks {
 
   #codeBlock(language) {
     const code = h("code");
-    const header = h("div.code-header", null, h("span", null, language), copyButton(() => code.textContent));
+    const header = h(
+      "div.code-header",
+      null,
+      h("span", null, language),
+      copyButton(() => code.textContent),
+    );
     this.#append(this.#parent, h("div.code", null, header, h("pre", { tabindex: 0 }, code)));
     return code;
   }
@@ -150,7 +159,8 @@ export class Blocks {
   }
 
   #row(tag, line, alignments) {
-    const cell = (text, column) => h(`${tag}.${alignments[column] ?? "left"}`, null, inline(text, this.links));
+    const cell = (text, column) =>
+      h(`${tag}.${alignments[column] ?? "left"}`, null, inline(text, this.links));
     return h("tr", null, cellsOf(line).map(cell));
   }
 }
@@ -160,7 +170,10 @@ function isRule(line) {
 }
 
 function cellsOf(line) {
-  const cells = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
+  const cells = line
+    .trim()
+    .replace(/^\||(?<!\\)\|$/g, "")
+    .split(/(?<!\\)\|/);
   return cells.map((cell) => cell.trim().replaceAll("\\|", "|"));
 }
 

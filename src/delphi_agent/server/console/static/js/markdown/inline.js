@@ -3,7 +3,8 @@
 import { h } from "../dom.js";
 
 const MOST_OPEN = 16;
-const TOKEN = /\\[!-/:-@[-`{-~]|`+|\*+|_+|~~|!?\[|\]|<br ?\/?>|<https?:\/\/[^\s<>]+>|https?:\/\/[^\s<>[\]`*"]+/g;
+const TOKEN =
+  /\\[!-/:-@[-`{-~]|`+|\*+|_+|~~|!?\[|\]|<br ?\/?>|<https?:\/\/[^\s<>]+>|https?:\/\/[^\s<>[\]`*"]+/g;
 // Each part stops at the next bracket or quote, so no text is scanned again for each "](" before it.
 const TARGET = /\((?:<([^<>]{1,2000})>|((?:[^\s()]|\([^\s()]*\)){1,2000}))(?: "[^"]*")?\)/y;
 const TAGS = { "*": "em", _: "em", "**": "strong", __: "strong", "~~": "del" };

@@ -32,30 +32,43 @@ export class ChatPage {
   /** With no `id`, it is the page of a new session. */
   constructor(shell, id, signal) {
     this.shell = shell;
-    this.id = id ?? `session_${crypto.getRandomValues(new BigUint64Array(2)).reduce(joinHex, "")}`;
+    this.id = id ?? newSessionId();
     const workspace = new Workspace(this.id);
     this.choices = new Choices(shell.catalog);
-    this.composer = new Composer(this.choices, (fields) => this.#send(fields), () => command(this.id, "abort"));
+    this.composer = new Composer(
+      this.choices,
+      (fields) => this.#send(fields),
+      () => command(this.id, "abort"),
+    );
     this.history = new History(workspace, id ? null : this.#welcome(), signal);
     this.conversation = new Conversation(this.id, this.history, this, signal);
     this.inspector = new Inspector({
       Files: new FilesPanel(workspace, () => this.conversation.sync()),
-      Tree: new TreePanel((entryId) => this.#goTo(entryId), (entryId) => fork(this.session, entryId)),
+      Tree: new TreePanel(
+        (entryId) => this.#goTo(entryId),
+        (entryId) => fork(this.session, entryId),
+      ),
     });
-    const notes = [this.#offline, this.#status, this.#requests.element, this.#plan.element, this.#queue.element];
+    const notes = [
+      this.#offline,
+      this.#status,
+      this.#requests.element,
+      this.#plan.element,
+      this.#queue.element,
+    ];
     const dock = h("div.dock.column", null, h("div.notes", null, notes), this.composer.element);
     this.main = h("div.page", null, this.#header(), this.history.element, dock);
     this.element = h("div.chat", null, this.main, this.inspector.element);
     this.firstFocus = this.composer.input;
     // Another window may have changed the session meanwhile.
-    addEventListener("focus", () => this.session && this.conversation.sync(), { signal });
+    addEventListener("focus", () => this.session && this.#changed(), { signal });
     if (id) this.conversation.sync();
   }
 
   onSession(session) {
     if (!this.session) history.replaceState(null, "", `#/sessions/${this.id}`);
     const started = session.activeRunId && session.activeRunId !== this.session?.activeRunId;
-    if (started) this.#setStatus("spinner", "Working…");
+    if (started) this.#showWorking();
     this.session = session;
     this.actions.hidden = false;
     this.#title.textContent = titleOf(session);
@@ -71,18 +84,22 @@ export class ChatPage {
     if (name === "tool_completed" || name === "message_end") this.inspector.refresh();
     if (subagentId) return;
     if (name === "message_end" && data.role === "user") this.#queue.clearSteers();
-    if (name === "message_start") this.#setStatus("spinner", "Working…");
-    if (name === "retrying") this.#setStatus("spinner", `Trying again (attempt ${data.attempt}). ${data.message}`);
+    if (name === "message_start") this.#showWorking();
+    if (name === "retrying")
+      this.#setStatus("spinner", `Trying again (attempt ${data.attempt}). ${data.message}`);
     if (["run_resumed", "run_failed", "run_completed"].includes(name)) this.onRequests([]);
   }
 
   onRequests(requests) {
     if (this.#requests.element.contains(document.activeElement)) this.composer.input.focus();
     this.#requests.show(requests);
-    this.#setStatus(...(requests.length ? ["shield", "Waiting for your answer"] : ["spinner", "Working…"]));
+    this.#plan.show(this.history.plan);
+    if (requests.length) this.#setStatus("shield", "Waiting for your answer");
+    else if (this.session?.activeRunId) this.#showWorking();
   }
 
   onIdle(lastRun) {
+    this.#requests.show([]);
     this.#plan.show(this.history.plan);
     fill(this.#status, lastRun?.status === "FAILED" && button("Try again", () => this.#retry()));
   }
@@ -94,7 +111,14 @@ export class ChatPage {
   onError(error) {
     if (error.status !== 404) return toast(error.message, "error");
     const text = "It was deleted, or it belongs to someone else.";
-    fill(this.element, h("div.page", null, this.shell.header("Session"), emptyState("search", "No such session", text)));
+    fill(
+      this.element,
+      h("div.page", null, this.shell.header("Session"), emptyState("search", "No such session", text)),
+    );
+  }
+
+  #showWorking() {
+    this.#setStatus("spinner", "Working…");
   }
 
   #setStatus(iconName, text) {
@@ -168,7 +192,7 @@ export class ChatPage {
       this.composer.submit("FOLLOWUP");
     };
     const text = this.shell.info.scripted
-      ? "A script plays the model here, and does the same whatever you ask. Its tool calls and files are real."
+      ? "A script plays the model here, whatever you ask. Its tool calls and files are real."
       : "Ask a question or describe a job. The agent works on the files of this session, and you can add your own.";
     return h(
       "div.welcome",
@@ -181,6 +205,8 @@ export class ChatPage {
   }
 }
 
-function joinHex(text, number) {
-  return text + number.toString(16);
+/** The page picks the id, since either a message or an upload may be what makes the session. */
+function newSessionId() {
+  const random = crypto.getRandomValues(new BigUint64Array(2));
+  return `session_${random[0].toString(16)}${random[1].toString(16)}`;
 }

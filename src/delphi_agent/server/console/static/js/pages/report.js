@@ -20,5 +20,9 @@ export function reportPage(shell, title, filters, render) {
 
 function failure(error, me) {
   if (error.status !== 403) return emptyState("alert", "This could not be loaded", error.message);
-  return emptyState("shield", "For admins only", `${me.user} is not an admin of ${me.tenant}. Sign in as one to see this.`);
+  return emptyState(
+    "shield",
+    "For admins only",
+    `${me.user} is not an admin of ${me.tenant}. Sign in as one to see this.`,
+  );
 }

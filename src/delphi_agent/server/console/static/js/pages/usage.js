@@ -9,7 +9,7 @@ const MEASURES = {
   totalRequests: "Runs",
   totalToolCalls: "Tool calls",
   totalInputTokens: "Input tokens",
-  cacheReadTokens: "Of them cached",
+  cacheReadTokens: "Cached input",
   totalOutputTokens: "Output tokens",
   cost: "Cost",
 };
@@ -25,8 +25,10 @@ async function render(days) {
   const dates = Array.from({ length: days }, dateOf);
   const rows = await get("api/usage", { from: dates[0], by: "user,model" });
   const measures = Object.keys(MEASURES).filter((measure) => measure !== "cost" || sum(rows, "cost"));
-  const figure = (group, measure) => sum(group, measure).toLocaleString(undefined, { maximumFractionDigits: 4 });
-  const tile = (measure) => h("div.box", null, h("dt", null, MEASURES[measure]), h("dd", null, figure(rows, measure)));
+  const figure = (group, measure) =>
+    sum(group, measure).toLocaleString(undefined, { maximumFractionDigits: 4 });
+  const tile = (measure) =>
+    h("div.box", null, h("dt", null, MEASURES[measure]), h("dd", null, figure(rows, measure)));
   const byDate = Map.groupBy(rows, (row) => row.date);
   const bar = (date) => ({
     label: day(date),

@@ -12,7 +12,11 @@ const PAGE = 500;
 
 export class FilesPanel {
   #list = h("ul.files", { "aria-label": "Files" });
-  #empty = emptyState("folder", "No files yet", "Drop files here for the agent. What it writes shows up here too.");
+  #empty = emptyState(
+    "folder",
+    "No files yet",
+    "Drop files here for the agent. What it writes shows up here too.",
+  );
   #more = button("Show more files", () => this.#showMore());
   #archive = button([icon("download"), "Download all"], () => this.workspace.downloadAll());
   #pages = 1;
@@ -41,7 +45,10 @@ export class FilesPanel {
     const listing = JSON.stringify(files);
     if (listing === this.#shown) return; // the focus stays where it is
     this.#shown = listing;
-    fill(this.#list, files.map((file) => this.#row(file)));
+    fill(
+      this.#list,
+      files.map((file) => this.#row(file)),
+    );
   }
 
   #showMore() {

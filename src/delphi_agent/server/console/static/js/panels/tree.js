@@ -3,7 +3,7 @@
 import { getPage, sessionPath } from "../api.js";
 import { subjectOf } from "../chat/tool-card.js";
 import { fill, h, svg } from "../dom.js";
-import { excerpt } from "../format.js";
+import { excerpt, gist } from "../format.js";
 import { icon } from "../icons.js";
 import { button, emptyState } from "../widgets.js";
 import { layOut } from "./lanes.js";
@@ -14,7 +14,11 @@ const LANE = 16;
 
 export class TreePanel {
   #tree = h("div.tree", { role: "radiogroup", "aria-label": "Steps" });
-  #empty = emptyState("fork", "No steps yet", "Each step shows up here. Go back to any, and the files go back too.");
+  #empty = emptyState(
+    "fork",
+    "No steps yet",
+    "Each step shows up here. Go back to any, and the files go back too.",
+  );
   #more = button("Show earlier steps", () => this.#showMore());
   #entries = [];
   #cursor = null;
@@ -98,7 +102,7 @@ function labelOf(entry, calls) {
   if (entry.type === "files") return ["Files", excerpt(entry.files.join(", "))];
   if (entry.role === "tool") return [entry.toolName, subjectOf(calls.get(entry.toolCallId) ?? {})];
   const who = entry.type === "compaction" ? "Summary" : entry.role === "user" ? "You" : "Agent";
-  return [who, excerpt(entry.text || entry.error || "").replace(/^#+ |\*\*|`/g, "")];
+  return [who, gist(entry.text || entry.error || "")];
 }
 
 function picture(nodes, headId) {
@@ -116,5 +120,10 @@ function picture(nodes, headId) {
   };
   const width = nodes.reduce((lanes, node) => Math.max(lanes, node.lane + 1), 1) * LANE;
   const edges = nodes.filter((node) => node.parent).sort((a, b) => a.current - b.current);
-  return svg("svg", { width, height: nodes.length * ROW, "aria-hidden": "true" }, edges.map(edge), nodes.map(dot));
+  return svg(
+    "svg",
+    { width, height: nodes.length * ROW, "aria-hidden": "true" },
+    edges.map(edge),
+    nodes.map(dot),
+  );
 }
