@@ -64,7 +64,8 @@ def test_keys(launch, tmp_path):
 
     [id] = [line.split()[0] for line in keys("list").splitlines() if "user-1" in line]
     keys("revoke", id)
-    assert error(session.http.get("/api/me")) == (401, "unauthorized")
+    refused = session.http.get("/api/me")
+    assert (error(refused), refused.headers["www-authenticate"]) == ((401, "unauthorized"), "Bearer")
     stored = b"".join(file.read_bytes() for file in [node.log, *tmp_path.glob(".delphi/delphi.db*")])
     assert b"user-1" in stored
     assert personal.encode() not in stored

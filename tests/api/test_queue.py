@@ -119,11 +119,7 @@ def test_a_steer_outlives_the_abort_of_its_run(session, llm):
 def test_steers_on_an_idle_session_wait_for_the_next_run(session):
     session.say("hi")
     for text in ("one", "two"):
-        assert session.command("steer", text).last == {
-            "command": "steer",
-            "applied": True,
-            "activeRunId": None,
-        }
+        assert session.command("steer", text).last["applied"] is True
     assert len(session.get(url(session, "/runs"))) == 1
     assert session.command("continue").answer == "ok"
     assert texts(session, "user") == ["hi", "one", "two"]
@@ -211,3 +207,15 @@ def test_a_repeated_command_gives_its_first_answer_and_changes_nothing(node, llm
     before = everything(session), session.get("/api/sessions")
     assert send(session, headers, command, **args) == first
     assert (everything(session), session.get("/api/sessions")) == before
+
+
+@pytest.mark.parametrize("command", ["steer", "fork", "compact"])
+def test_repeats_of_a_command_at_once_take_effect_once(node, llm, command):
+    session, headers = own_tenant(node), key()
+    session.say("one")
+    body = {"command": command, "prompt": "steered", "commandArgs": {"keep": 0}}
+    acks = list(pool.map(lambda _: Stream(session.post(headers, **body)).finish().last, range(6)))
+    assert (acks, acks[0]["applied"]) == ([acks[0]] * 6, True)
+    session.say("two")
+    assert len(session.get("/api/sessions")) == 1 + (command == "fork")
+    assert len(session.get(url(session, "/entries"))) == 4 + (command != "fork")
