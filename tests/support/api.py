@@ -13,6 +13,8 @@ from delphi_agent.runtime.event_types import EVENT_TYPES, Envelope
 LAST = {"run_completed", "run_failed", "quota_rejected", "ack"}
 TLS = ssl.create_default_context()  # unused, but httpx would spend 20 ms on one per client
 pool = ThreadPoolExecutor(256)
+# Closed after each test. If the garbage collector closed one, httpx could deadlock on its own lock.
+open_streams = []
 
 
 def script(*steps, tag=None):
@@ -58,6 +60,7 @@ class Stream:
         assert response.status_code == 200, (response.status_code, response.read())
         assert response.headers["content-type"].startswith("text/event-stream")
         self.unread = self.parse()
+        open_streams.append(self)
 
     def parse(self):
         fields, rest = {}, b""

@@ -3,8 +3,15 @@
 import httpx
 import pytest
 
-from tests.support.api import Session
+from tests.support.api import Session, open_streams
 from tests.support.servers import start_delphi, start_model
+
+
+@pytest.fixture(autouse=True)
+def _close_streams():
+    yield
+    while open_streams:
+        open_streams.pop().close()
 
 
 @pytest.fixture(scope="session")
