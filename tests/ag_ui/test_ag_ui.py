@@ -362,7 +362,7 @@ def test_bad_requests_name_their_cause(server, llm):
         (post(session, hello, tools=[{"name": "bash", "description": ""}]), "bash"),
         (post(session, hello, tools=[{"name": "a", "description": "", "parameters": 3}]), "tools.0"),
         (post(session, hello, state=json.loads("[" * 300 + "]" * 300)), "nested"),
-        (session.http.post("/api/ag-ui", json=[]), "dictionary"),
+        (session.http.post("/api/ag-ui", json=[]), "JSON object"),
     ]:
         status, message = refusal(response)
         assert (status, cause in message) == (400, True), message

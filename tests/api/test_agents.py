@@ -111,11 +111,13 @@ def test_earlier_choices_do_not_outrank_an_agent(session, llm):
 
 def test_a_queued_run_cannot_bring_tools_to_an_agent_that_forbids_them(session, llm):
     tag = fresh()
-    session.start(slow(30)).until("message_delta")
-    session.start(agent="analyst", queueMode="FOLLOWUP").until("queue_updated")
+    working = session.start(slow(30))
+    working.until("message_delta")
+    first = session.start(agent="analyst", queueMode="FOLLOWUP")
     second = session.post(prompt=script(tag=tag), tools=[LOCATE], queueMode="FOLLOWUP")
     session.command("abort")
     second.read()
+    assert (working.finish().last["status"], first.finish().answer) == ("ABORTED", "ok")
     assert not any(sent["model"] == "gpt" and "locate" in offered(sent) for sent in llm.requests(tag))
 
 

@@ -192,9 +192,8 @@ def test_a_waiting_run_keeps_its_session_busy_but_holds_no_slot(server, llm):
     [request] = waiting(session.run(COUNT))
     assert session.say("more").last["reason"] == "SESSION_BUSY"
     assert session.post(command="fork").status_code == 409
-    working = eventually(
-        lambda: (s := other.start(slow(30))) and next(s.unread)["name"] == "run_started" and s
-    )
+    working = other.start(slow(30))
+    working.until("run_started")
     rest = Stream(post_answers(session, answer(request, "allow")))
     assert times_run(session) == 0  # now it needs the slot that the other run has
     other.command("abort")
@@ -266,8 +265,10 @@ def test_a_wait_outlives_the_server_and_holds_no_clock(launch, how):
     age(first, "$.active.startedAt", "$.active.createdAt", by=DAY_MS // 2)
     session = session.on(launch(SETTINGS))
     assert session.get(f"/api/runs/{asked.run_id}")["pendingInputs"] == [tool]
-    assert session.follow(asked.run_id).until("input_required")["data"]["requests"] == [tool]
+    watching = session.follow(asked.run_id)
+    assert watching.until("input_required")["data"]["requests"] == [tool]
     rest = respond(session, answer(tool, result="Oslo"))
+    assert watching.finish().answer == "ok"
     assert (rest.run_id, outcomes(rest), rest.answer) == (
         asked.run_id,
         [("kept", False), ("Oslo", False)],

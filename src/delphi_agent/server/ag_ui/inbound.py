@@ -9,9 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from ag_ui.core import ResumeEntry, RunAgentInput, ToolMessage
-from pydantic import ValidationError
 
-from delphi_agent.data import explain, nested_deeper
+from delphi_agent.data import nested_deeper
 from delphi_agent.errors import BadRequest, Conflict, DelphiError, NotFound
 from delphi_agent.llm.messages import Message
 from delphi_agent.runtime import chat, events, inputs, sessions
@@ -40,10 +39,7 @@ class Turn:
     def __init__(self, node: Node, caller: Caller, body: Any, agent: str | None) -> None:
         if nested_deeper(body, MAX_DEPTH):
             raise BadRequest("The body is nested too deeply.")
-        try:
-            self.input = RunAgentInput.model_validate(body)
-        except ValidationError as error:
-            raise BadRequest(explain(error)) from None
+        self.input = parse(RunAgentInput, body)
         if not (self.input.thread_id and self.input.run_id):
             raise BadRequest("threadId and runId must not be empty.")
         self.abandoned: list[str] = []  # the calls that waited in a run which this turn aborts
