@@ -127,28 +127,32 @@ def said_means_stored(events, entries):
 
 
 def no_silent_gap(events, entries):
-    """Each stored step is said once, in order and whole. A `resync` excuses only the step that follows."""
+    """Each stored step is said once and in order, after its deltas or its `tool_started`.
+
+    A `resync` excuses one jump. Of the steps that the log lacks, a successor then sends only the ends.
+    """
     places = {entry["id"]: place for place, entry in enumerate(entries)}
-    due, excused, streamed, calls = 0, False, "", set()
+    due, may_jump, catching_up, streamed, calls = 0, False, False, "", set()
     for event in events:
         name, data = event["name"], event["data"]
         if name == "resync":
-            excused = True
-        elif name == "message_start":
-            streamed = ""
+            may_jump = catching_up = True
+        elif name == "message_start" and data["role"] == "assistant":
+            catching_up, streamed = False, ""
         elif name == "message_delta":
             streamed += data["delta"]
         elif name == "tool_started":
+            catching_up = False
             calls.add(data["toolCallId"])
-        elif data.get("entryId") in places:
+        elif name in ("message_end", "tool_completed") and data["entryId"] in places:
             if name == "tool_completed":
                 whole = data["toolCallId"] in calls
             else:
                 whole = data["role"] == "user" or streamed == data["text"]
-            if not excused and not (whole and places[data["entryId"]] == due):
+            if not (whole or catching_up) or not (places[data["entryId"]] == due or may_jump):
                 yield f"events are missing or repeated before {name} {event['id']}, with no resync"
-            due, excused, streamed = places[data["entryId"]] + 1, False, ""
-    if due != len(entries) and not excused:
+            due, may_jump, streamed = places[data["entryId"]] + 1, False, ""
+    if due != len(entries) and not may_jump:
         yield "events are missing before the last one, with no resync"
 
 
