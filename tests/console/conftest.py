@@ -17,18 +17,26 @@ async def browser():
         yield browser
 
 
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def tab(browser):
+    """Shared, since a new one costs more than most tests. Each server's port gives it fresh storage."""
+    tab = await browser.new_page(locale="en-US", reduced_motion="reduce")
+    tab.faults = []
+    tab.on("pageerror", lambda error: tab.faults.append(error.stack))
+    tab.on("console", lambda line: "Content Security Policy" in line.text and tab.faults.append(line.text))
+    return tab
+
+
 @pytest_asyncio.fixture(loop_scope="module")
-async def page(browser):
+async def page(tab):
     """A test that uses it fails on an uncaught error, and on anything that the page's policy had to block."""
-    page = await browser.new_page(
-        viewport={"width": 1280, "height": 800}, locale="en-US", reduced_motion="reduce"
-    )
-    faults = []
-    page.on("pageerror", lambda error: faults.append(error.stack))
-    page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-    yield page
-    await page.context.close()
-    assert faults == []
+    tab.faults.clear()
+    await tab.set_viewport_size({"width": 1280, "height": 800})
+    await tab.emulate_media(color_scheme="light")
+    await tab.set_extra_http_headers({})
+    await tab.context.clear_cookies()
+    yield tab
+    assert tab.faults == []
 
 
 @pytest.fixture

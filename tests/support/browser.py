@@ -100,7 +100,7 @@ async def send(page, text, key="Enter"):
 async def chat(page, text, answer="Done."):
     """Sends a prompt, and waits for the end of its run."""
     await send(page, text)
-    await expect(page.locator(".user").last).to_have_text(text)
+    await expect(page.locator(".column > .transcript > .user").last).to_have_text(text)
     await expect(page.locator(".column > .transcript > :last-child")).to_contain_text(answer)
     await expect(page.locator(".dock .status").last).to_be_empty()
 
