@@ -278,6 +278,8 @@ async def test_usage_adds_up_and_groups_in_the_order_asked(store):
     assert await store.usage("acme", DAY, DAY, ["user_id", "model"]) == both
     assert await store.usage("acme", DAY, DAY, ["model", "user_id"]) == both[::-1]
     assert await store.usage("nobody", DAY, DAY) == []
+    page = await store.usage("acme", DAY, "2026-01-03", ["user_id"], skip=1, limit=2)
+    assert page == [row(DAY, "u2", "", 4), row("2026-01-02", "u1", "", 4)]
 
 
 async def test_keys_are_found_by_hash_listed_and_removed(store):

@@ -1,5 +1,6 @@
 """The store seam. An adapter holds only queries, and raises Unavailable when its database is away."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -81,9 +82,15 @@ class Store(Protocol):
         """Rows with start <= timestamp < end, by (timestamp, id) descending, from below the row `before`."""
 
     async def usage(
-        self, namespace: str, first: str, last: str, by: Sequence[Literal["user_id", "model"]] = ()
+        self,
+        namespace: str,
+        first: str,
+        last: str,
+        by: Sequence[Literal["user_id", "model"]] = (),
+        skip: int = 0,
+        limit: int = sys.maxsize,
     ) -> list[UsageRow]:
-        """Sums for each date from `first` to `last` and each value of `by`, in that order."""
+        """Sums for each date from `first` to `last` and each value of `by`, in that order, past `skip`."""
 
     async def add_key(self, key: ApiKey) -> None: ...
 

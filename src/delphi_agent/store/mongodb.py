@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -330,13 +331,21 @@ class MongoStore:
         return await self._page(AuditRow, "audit_logs", where, ["timestamp", "_id"], limit)
 
     async def usage(
-        self, namespace: str, first: str, last: str, by: Sequence[Literal["user_id", "model"]] = ()
+        self,
+        namespace: str,
+        first: str,
+        last: str,
+        by: Sequence[Literal["user_id", "model"]] = (),
+        skip: int = 0,
+        limit: int = sys.maxsize,
     ) -> list[UsageRow]:
         groups = {name: f"${name}" for name in ("date", *by)}
         pipeline: list[Document] = [
             {"$match": {"namespace": namespace, "date": {"$gte": first, "$lte": last}}},
             {"$group": {"_id": groups, **{count: {"$sum": f"${count}"} for count in COUNTS}}},
             {"$sort": {"_id": 1}},
+            {"$skip": int64(skip)},
+            {"$limit": int64(limit)},
         ]
         await self.ping()  # an outage shows quickly, though a report may take long
         with reaching(LONG):

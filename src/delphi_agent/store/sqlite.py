@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -173,11 +174,18 @@ class SqliteStore:
         return await decode(AuditRow, await self._pages.scan(sql.AUDIT, values))
 
     async def usage(
-        self, namespace: str, first: str, last: str, by: Sequence[Literal["user_id", "model"]] = ()
+        self,
+        namespace: str,
+        first: str,
+        last: str,
+        by: Sequence[Literal["user_id", "model"]] = (),
+        skip: int = 0,
+        limit: int = sys.maxsize,
     ) -> list[UsageRow]:
         # Admission reads one day's total, which must not wait behind a year's report.
         connection = self._pages if first == last and not by else self._reports
-        return await decode(UsageRow, await connection.scan(sql.usage(list(by)), (namespace, first, last)))
+        values = (namespace, first, last, int64(limit), int64(skip))
+        return await decode(UsageRow, await connection.scan(sql.usage(list(by)), values))
 
     async def add_key(self, key: ApiKey) -> None:
         if not await self._change(sql.ADD_KEY, key.id, key.hash, key.tenant, key.model_dump_json()):

@@ -107,7 +107,7 @@ def usage(by: list[str]) -> str:
     return f"""
         SELECT json_object({", ".join(fields)}) AS body FROM usage
         WHERE namespace = ? AND date BETWEEN ? AND ?
-        GROUP BY {", ".join(groups)} ORDER BY {", ".join(groups)} LIMIT -1"""
+        GROUP BY {", ".join(groups)} ORDER BY {", ".join(groups)} LIMIT ? OFFSET ?"""
 
 
 ADD_KEY = "INSERT OR IGNORE INTO api_keys VALUES (?, ?, ?, ?)"
