@@ -1,6 +1,7 @@
 import gzip
 import io
 import os
+import random
 import subprocess
 import tarfile
 
@@ -171,6 +172,17 @@ async def test_the_empty_workspace_is_an_empty_archive(node, key, sample):
     with tarfile.open(fileobj=io.BytesIO(data)) as tar:
         assert tar.getnames() == []
     assert (await node.replace(key, sample, body(data), LIMIT)).id is None
+
+
+async def test_an_archive_compresses_the_text_between_dense_files(node, key):
+    text, noise = b"the same line\n" * 1000, random.Random(1).randbytes(600_000)
+    files, snapshot = {"a": text, "b": noise, "c": text, "d": noise[::-1], "e": text * 100}, None
+    for path, content in files.items():
+        snapshot = (await node.put(key, snapshot, path, body(content), LIMIT)).id
+    exported = await collect(await node.export(key, snapshot))
+    assert len(exported) < 2 * len(noise) + 20_000
+    with tarfile.open(fileobj=io.BytesIO(gzip.decompress(exported))) as tar:  # which checks the sum
+        assert {member.name: tar.extractfile(member).read() for member in tar} == files
 
 
 async def test_archives_agree_with_the_tar_command(node, key, tmp_path):

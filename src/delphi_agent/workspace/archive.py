@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import struct
 import tarfile
 import zlib
 from collections import Counter
@@ -30,6 +31,9 @@ MAX_HEADER = 1 << 16
 # Past these, a common file system could not restore what the archive describes.
 MAX_HARD_LINKS = 30_000
 MAX_SPARSE_SIZE = 1 << 42
+_GZIP_HEADER = bytes.fromhex("1f8b 08 00 00000000 00 ff")  # deflate, with no name and no time
+_RAW = -zlib.MAX_WBITS  # deflate with no frame
+_SAMPLE = 4096
 _TYPES = {
     "file": tarfile.REGTYPE,
     "directory": tarfile.DIRTYPE,
@@ -39,9 +43,26 @@ _TYPES = {
 
 
 def write_archive(tree: Tree, packs: Packs) -> Iterator[bytes]:
-    compressor = zlib.compressobj(1, wbits=31)
-    yield from map(compressor.compress, _tar(tree, packs))
-    yield compressor.flush()
+    """Frames the gzip itself, since zlib is ten times slower to fail at a block than to pass it through."""
+    compressor, checksum, size = zlib.compressobj(1, wbits=_RAW), 0, 0
+    yield _GZIP_HEADER
+    for piece in _tar(tree, packs):
+        checksum, size = zlib.crc32(piece, checksum), size + len(piece)
+        if _is_dense(piece):
+            plain = zlib.compressobj(0, wbits=_RAW)
+            yield compressor.flush(zlib.Z_FULL_FLUSH)  # what it writes next will not refer back
+            yield plain.compress(piece) + plain.flush(zlib.Z_SYNC_FLUSH)
+        else:
+            yield compressor.compress(piece)
+    yield compressor.flush() + struct.pack("<II", checksum, size % 2**32)
+
+
+def _is_dense(piece: bytes) -> bool:
+    """Whether it is large and, by a sample from its middle, compressed already."""
+    if len(piece) < 8 * _SAMPLE:
+        return False
+    middle = len(piece) // 2
+    return len(zlib.compress(piece[middle : middle + _SAMPLE], 1)) > 0.95 * _SAMPLE
 
 
 def _tar(tree: Tree, packs: Packs) -> Iterator[bytes]:
