@@ -102,7 +102,7 @@ class Conversation:
     def _submit(self, steps, mode="REJECT"):
         """Returns once the run is accepted, with the stream that said so."""
         prompt, calm = self._compose(steps), self._faults.calm()
-        for url in self._attempts(f"the prompt for {prompt.answer!r} was never accepted"):
+        for attempt, url in enumerate(self._attempts(f"{prompt.answer!r} was never accepted")):
             with suppress(httpx.TransportError):
                 stream = self._post(url, prompt.answer, prompt=prompt.text, queueMode=mode, agent="worker")
                 if not stream or not (event := next(stream.unread, None)):
@@ -112,7 +112,8 @@ class Conversation:
                     self.prompts.append(prompt)
                     return prompt, stream
                 stream.close()
-                prompt.refused_when_idle |= calm and self._faults.calm()
+                # A repeat may find the session held by an earlier attempt.
+                prompt.refused_when_idle |= not attempt and calm and self._faults.calm()
 
     def _command(self, key, **body):
         for url in self._attempts(f"{key} was never acknowledged"):

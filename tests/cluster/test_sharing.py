@@ -1,16 +1,21 @@
 """Two healthy nodes act as one server."""
 
 import json
+from contextlib import closing
 
 import pytest
 
 from tests.support.api import Session, Stream, bash, eventually, fresh, pool, script, slow
-from tests.support.cluster import on_both_stores, queue, stored
+from tests.support.cluster import Relay, on_both_stores, queue, stored
 
 
 @pytest.fixture(scope="module")
 def cluster_settings():
-    overrides = {"two-slots": {"max-concurrent-sessions": 2}, "two-a-minute": {"rpm": 2}}
+    overrides = {
+        "two-slots": {"max-concurrent-sessions": 2},
+        "one-a-minute": {"rpm": 1},
+        "two-a-minute": {"rpm": 2},
+    }
     return {"quota": {"overrides": overrides}, "agents": {"careful": {"tools": {"bash": "ask"}}}}
 
 
@@ -43,6 +48,23 @@ def test_one_idempotency_key_makes_one_run_and_one_session(here, there):
     }
     assert Session(there.node, id=runs[0].events[0]["sessionId"]).file("log").text == "once\n"
     assert there.post(key, sessionId=None, prompt="another body").status_code == 409
+
+
+def test_a_slow_first_attempt_that_is_refused_leaves_the_key_to_its_repeat(cluster, there):
+    key, session = {"Idempotency-Key": fresh()}, Session(there.node, "one-a-minute")
+    with closing(Relay(cluster.redis.url)) as link, closing(cluster.sqlite()) as database:
+
+        def keys():
+            return database.execute("SELECT count(*) FROM receipts").fetchone()[0]
+
+        slow_node, before = cluster.join(REDIS_URL=link.url), keys()
+        link.pause()
+        first = pool.submit(session.on(slow_node).post, key, prompt="hi")
+        eventually(lambda: keys() > before)
+        repeat = session.say("hi", headers=key)
+        link.restore()
+        assert first.result().status_code in (429, 503)
+    assert session.say("hi", headers=key).events == repeat.events
 
 
 def test_any_node_follows_steers_and_aborts(cluster, here, there, llm):

@@ -147,7 +147,7 @@ def freeze_between_writes(cluster, node):
     """A process that is frozen inside a write to SQLite blocks the others."""
     freeze(node)
     if "MONGODB_URI" not in cluster.env:
-        with closing(sqlite3.connect(cluster.directory / ".delphi/delphi.db", timeout=0.2)) as database:
+        with closing(cluster.sqlite()) as database:
             try:
                 database.execute("BEGIN IMMEDIATE")
             except sqlite3.OperationalError:

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sqlite3
 import threading
 from contextlib import suppress
 from types import SimpleNamespace
@@ -140,6 +141,9 @@ class Cluster:
         run = session.start(*steps, **body)
         run.until("message_end")
         return run
+
+    def sqlite(self):
+        return sqlite3.connect(self.directory / ".delphi/delphi.db", timeout=0.2)
 
     def lease_key(self, session):
         return f"delphi:run:by-session:{session.tenant}:{session.id}"
