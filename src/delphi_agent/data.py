@@ -1,5 +1,6 @@
 """The base of every record, and the forms that ids, times and JSON take."""
 
+import hashlib
 import json
 import random
 import time
@@ -7,8 +8,10 @@ from functools import lru_cache
 from typing import Any
 
 import orjson
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
+
+MAX_DEPTH = 64  # of JSON from outside
 
 _random = random.SystemRandom()
 
@@ -21,9 +24,22 @@ class Record(BaseModel):
     )
 
 
+class Given(Record):
+    """A record that a caller writes, in which a null counts as absent."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {key: v for key, v in given.items() if v is not None} if isinstance(given, dict) else given
+
+
 def new_id(prefix: str) -> str:
     """An id that sorts by the time it was made, which keeps index writes together."""
     return f"{prefix}_{time.time_ns() // 1000:013x}{_random.getrandbits(60):015x}"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def now_ms() -> int:
@@ -52,7 +68,7 @@ def parse_json(raw: bytes | str) -> Any:
         raise ValueError("the JSON is nested too deeply") from None
 
 
-def nested_deeper(value: Any, levels: int) -> bool:
+def nested_deeper(value: Any, levels: int = MAX_DEPTH) -> bool:
     """Serialisers give up on deep JSON, so what comes from outside is checked before it is stored."""
     if not isinstance(value, dict | list):
         return False

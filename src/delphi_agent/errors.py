@@ -1,5 +1,7 @@
 """Errors that reach a caller. Each message says what is wrong and what to do about it."""
 
+import time
+
 
 class DelphiError(Exception):
     status = 500
@@ -49,3 +51,13 @@ class Unavailable(DelphiError):
 
 class ConfigError(Exception):
     """The server cannot start as it is set up."""
+
+
+def refusal(reason: str, message: str) -> DelphiError:
+    """A `quota_rejected` event, for callers that read no stream."""
+    if reason in ("SESSION_BUSY", "QUEUE_FULL"):
+        return Conflict(message, reason.lower())
+    error = RateLimited(message, reason.lower())
+    if reason == "DAILY_TOKENS":
+        error.retry_after = 86_400 - int(time.time()) % 86_400
+    return error

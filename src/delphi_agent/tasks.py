@@ -5,6 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
+from delphi_agent.errors import DelphiError
+
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
@@ -79,5 +81,5 @@ class Background:
 
 
 def _report(name: str, error: BaseException) -> None:
-    expected = hasattr(error, "status")  # one of ours, such as Unavailable: its message says it all
+    expected = isinstance(error, DelphiError)  # such as Unavailable, whose message says it all
     log.error("%s failed: %s", name, error, exc_info=None if expected else error)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from ag_ui.core import RunAgentInput
 
-from delphi_agent.runtime.events import envelope, said, with_subagent
+from delphi_agent.runtime.events import envelope_of, said, with_subagent
 from delphi_agent.server.ag_ui.outbound import Translator
 
 USAGE = {"inputTokens": 1, "outputTokens": 1, "cacheReadTokens": 0, "cacheWriteTokens": 0}
@@ -15,7 +15,7 @@ COMPLETED = ("run_completed", {"finalText": "one two", "usage": USAGE})
 
 def translate(*events, subagent=None):
     input = RunAgentInput(thread_id="t", run_id="r", messages=[])
-    members = envelope("acme", "user-1", "t", "r")
+    members = envelope_of("acme", "user-1", "t", "r")
     members = with_subagent(members, subagent) if subagent else members
     frames = Translator(input, SimpleNamespace(done=True), []).encode(
         [said(n, members, d) for n, d in events]

@@ -7,7 +7,7 @@ import pytest
 
 from delphi_agent.llm.provider import ModelError
 from delphi_agent.llm.scripted import call, fail, say, think
-from delphi_agent.runtime.tree import Paths
+from delphi_agent.runtime.branches import Branches
 
 OVERFLOW = fail(ModelError("too long", "overflow"))
 SIGNATURE = fail(ModelError("bad signature", "signature"))
@@ -143,9 +143,9 @@ async def test_a_path_from_the_store_equals_the_one_that_was_built_step_by_step(
             rig.replies[:] = choose.choice(turns)
             await rig.send(prompt=f"{n}" * choose.randint(1, 40))
         session = await node.store.session("acme", "main")
-        cached = node.paths.forget(session.key)
-        node.paths.give_back(session.key, cached)
-        cold = await Paths(node.store).take(session.key, session.head)
+        cached = node.branches.forget(session.key)
+        node.branches.give_back(session.key, cached)
+        cold = await Branches(node.store).take(session.key, session.head)
         assert (cold.head, cold.ids, cold.context) == (cached.head, cached.ids, cached.context)
         kinds.add((await rig.get("/api/sessions/main/entries", limit=1))[0]["type"])
     assert kinds >= {"message", "compaction", "omission"}
@@ -164,5 +164,5 @@ async def test_a_cold_load_reads_back_only_as_far_as_the_last_compaction_kept(ri
         return found
 
     monkeypatch.setattr(store, "entries", counting)
-    path = await Paths(store).take(session.key, session.head)
+    path = await Branches(store).take(session.key, session.head)
     assert (len(path.context.messages), len(read) <= 32) == (3, True)

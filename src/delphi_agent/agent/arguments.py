@@ -7,9 +7,8 @@ from weakref import WeakKeyDictionary
 import orjson
 
 from delphi_agent.agent.tools import Arguments, Tool, ToolError
-from delphi_agent.data import nested_deeper, parse_json
+from delphi_agent.data import MAX_DEPTH, nested_deeper, parse_json
 from delphi_agent.llm.messages import ToolCall
-from delphi_agent.llm.reply import MAX_DEPTH
 
 if TYPE_CHECKING:
     from delphi_agent.agent.schemas import Schema

@@ -48,8 +48,8 @@ class Host:
         while self.steering:
             await self.record(self.steering.popleft())
 
-    async def take_follow_up(self) -> None:
-        """Runs when the agent would otherwise stop."""
+    async def before_finishing(self) -> None:
+        """Runs when the agent would otherwise stop. If it records a user message, the agent goes on."""
         if self.follow_ups:
             await self.record(self.follow_ups.popleft())
 

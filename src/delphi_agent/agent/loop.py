@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import groupby
 
 from delphi_agent.agent.host import Host
-from delphi_agent.agent.tools import Interrupted, Output, ToolError
+from delphi_agent.agent.tools import Interrupted, Output
 from delphi_agent.agent.turn import Agent, Stop, next_reply
 from delphi_agent.llm.messages import AssistantMessage, ToolCall
 from delphi_agent.tasks import cancel_all, is_cancellation
@@ -29,7 +29,7 @@ async def run(agent: Agent, host: Host) -> AssistantMessage:
             await _answer_calls(host, calls)
         await host.take_steering()
         if not host.context.awaits_reply():
-            await host.take_follow_up()
+            await host.before_finishing()
         if not host.context.awaits_reply():
             return reply or AssistantMessage(content=[])
         if host.turns >= agent.max_turns:
@@ -99,12 +99,10 @@ async def _execute(host: Host, call: ToolCall) -> Output:
     _announce(host, call)
     try:
         return await host.execute(call)
-    except ToolError as error:
-        return Output(str(error), is_error=True)
     except (Exception, asyncio.CancelledError) as error:
         if is_cancellation(error):
             raise
-        return Output(f"The tool failed with {error!r}", is_error=True)
+        return Output.of_error(error)
 
 
 def _announce(host: Host, call: ToolCall) -> None:

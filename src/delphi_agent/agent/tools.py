@@ -32,6 +32,12 @@ class Output:
     details: dict[str, Any] | None = None
     pin: str | None = None
 
+    @classmethod
+    def of_error(cls, error: BaseException) -> "Output":
+        return cls(
+            str(error) if isinstance(error, ToolError) else f"The tool failed with {error!r}", is_error=True
+        )
+
     def answering(self, call: ToolCall) -> ToolResult:
         return ToolResult(
             tool_call_id=call.id,

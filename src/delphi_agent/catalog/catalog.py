@@ -21,8 +21,6 @@ from delphi_agent.tasks import uninterrupted
 
 log = logging.getLogger(__name__)
 
-# The first of these at the top of a workspace joins the system prompt.
-CONTEXT_FILES = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")
 LISTED_RESOURCES = 20
 RUN_ENDING_SECONDS = 300  # allowed for a run to end after its time is up
 

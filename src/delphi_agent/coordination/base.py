@@ -9,6 +9,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 SEQ_BITS = 20  # an event id "<ms>-<seq>" is held as ms << SEQ_BITS | seq; 0 stands before every event
+SEQ_MASK = (1 << SEQ_BITS) - 1
+
+
+def format_id(event_id: int) -> str:
+    return f"{event_id >> SEQ_BITS}-{event_id & SEQ_MASK}"
 
 
 class Event(NamedTuple):
@@ -19,6 +24,7 @@ class Event(NamedTuple):
     data: bytes  # JSON
 
 
+new_event = tuple.__new__  # called with Event and its fields, it takes half the time of Event(...)
 Draft = tuple[str, bytes, bytes]  # an event's name, envelope and data
 
 

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
-from delphi_agent.coordination.base import SEQ_BITS, Draft, Event
+from delphi_agent.coordination.base import SEQ_BITS, Draft, Event, new_event
 from delphi_agent.coordination.limits import LOG_AGE_MS, LOG_BYTES, LOG_TRIMMED_BYTES, page
 from delphi_agent.data import now_ms
 
@@ -13,8 +13,6 @@ TOTAL_BYTES = 24 << 20
 # What CPython spends beside the bytes themselves.
 EVENT_OVERHEAD = 200
 LOG_OVERHEAD = 500
-
-_new_tuple = tuple.__new__  # builds an Event in half the time of its own constructor
 
 
 class _Log:
@@ -83,7 +81,7 @@ class MemoryLogs:
                 shared = envelope
                 size += len(envelope)
             data = memoryview(data).tobytes()  # orjson's own result keeps 4 KB, however short it is
-            events.append(_new_tuple(Event, (last_id, kind, run_id, envelope, data)))
+            events.append(new_event(Event, (last_id, kind, run_id, envelope, data)))
         self._last_id = last_id
         log.events += events
         log.size += size

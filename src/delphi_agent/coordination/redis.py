@@ -11,12 +11,11 @@ from typing import Literal
 import orjson
 
 from delphi_agent.coordination import redis_scripts as scripts
-from delphi_agent.coordination.base import Draft, Event, Lease, Listener
+from delphi_agent.coordination.base import Draft, Event, Lease, Listener, format_id
 from delphi_agent.coordination.limits import page
 from delphi_agent.coordination.redis_address import parse_url
 from delphi_agent.coordination.redis_connection import Argument, Connection
 from delphi_agent.coordination.redis_events import (
-    entry_id,
     id_of,
     numbered,
     pack,
@@ -148,7 +147,7 @@ class RedisCoordinator:
         return id_of(await self._write_unleased(scripts.FINISH, name, log, run_id, tuple(drafts)))
 
     async def read(self, log: str, start: int, limit: int) -> list[Event]:
-        arguments = ("XRANGE", entry_id(start), "+", limit)
+        arguments = ("XRANGE", format_id(start), "+", limit)
         entries = await self._redis.run(scripts.READ, [self._streams + log], arguments)
         return page((event for entry in entries for event in unpack_entry(entry) if event.id >= start), limit)
 
@@ -168,7 +167,7 @@ class RedisCoordinator:
     async def signal(self, node: str | None, topic: str, subject: str) -> None:
         if node in (None, self._node_id):
             self._listener.on_signal(topic, subject)
-        # Published even then, since the workers of one server may share a node id.
+        # Published even then, since the two nodes may have been given one id.
         channel = self._broadcast if node is None else self._commands + node
         await self._redis.call("PUBLISH", channel, self._origin + orjson.dumps([topic, subject]))
 

@@ -6,13 +6,10 @@ clock in microseconds. The events of one batch have consecutive ticks.
 
 from collections.abc import Sequence
 
-from delphi_agent.coordination.base import SEQ_BITS, Draft, Event
+from delphi_agent.coordination.base import SEQ_BITS, SEQ_MASK, Draft, Event, new_event
 
-_SEQ_MASK = (1 << SEQ_BITS) - 1
 _SEPARATOR = b"\0"  # JSON never holds a control character as it is
 _SAME_ENVELOPE = b"\1"
-
-_new_tuple = tuple.__new__  # builds an Event in half the time of its own constructor
 
 
 def id_of(tick: int) -> int:
@@ -20,12 +17,8 @@ def id_of(tick: int) -> int:
 
 
 def tick_of(event_id: int) -> int:
-    seq = event_id & _SEQ_MASK
+    seq = event_id & SEQ_MASK
     return (event_id >> SEQ_BITS) * 1000 + (seq if seq < 1000 else 999)
-
-
-def entry_id(event_id: int) -> str:
-    return f"{event_id >> SEQ_BITS}-{event_id & _SEQ_MASK}"
 
 
 def pack(run_id: str, drafts: Sequence[Draft]) -> bytes:
@@ -42,7 +35,7 @@ def numbered(run_id: str, drafts: Sequence[Draft], last_tick: int) -> list[Event
     tick = last_tick - len(drafts)
     for name, envelope, data in drafts:
         tick += 1
-        events.append(_new_tuple(Event, (id_of(tick), name, run_id, envelope, data)))
+        events.append(new_event(Event, (id_of(tick), name, run_id, envelope, data)))
     return events
 
 

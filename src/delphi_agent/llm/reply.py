@@ -11,7 +11,6 @@ from delphi_agent.llm.models import Model
 from delphi_agent.llm.provider import ModelError
 
 MAX_CHARACTERS = 1_500_000  # at six bytes each, the worst that JSON makes of one, the entry is 9 MB
-MAX_DEPTH = 64
 _BLOCK_COST = 500  # counted against MAX_CHARACTERS, which so bounds the number of blocks too
 _MAX_NAME = 128
 
@@ -155,7 +154,7 @@ def parse_arguments(text: str) -> dict[str, Any] | None:
         value = parse_json(text) if text.strip() else {}
     except ValueError:
         return None
-    return value if isinstance(value, dict) and not nested_deeper(value, MAX_DEPTH) else None
+    return value if isinstance(value, dict) and not nested_deeper(value) else None
 
 
 def _without_surrogates(text: str) -> str:

@@ -11,11 +11,10 @@ from contextlib import suppress
 from delphi_agent.coordination.base import Event
 from delphi_agent.data import now_ms
 from delphi_agent.errors import BadRequest, Unavailable
-from delphi_agent.runtime import control, prompts, runs, scheduler, sessions
+from delphi_agent.runtime import control, deletion, prompts, runs, scheduler, sessions
 from delphi_agent.runtime.calls import Call
 from delphi_agent.runtime.owner import Owner
-from delphi_agent.runtime.recording import daily_limit_reached
-from delphi_agent.runtime.streams import Said, Stream
+from delphi_agent.runtime.streams import DirectStream, Stream
 from delphi_agent.store.records import Run, RunInput, RunState, Session
 
 MOST_QUEUED = 20
@@ -35,7 +34,7 @@ async def admit(call: Call) -> Stream:
         if session and session.deleted:
             if impatient:
                 return call.refuse("SESSION_BUSY", "The session is being made or removed. Try again.")
-            if not await scheduler.purge(node, session):
+            if not await deletion.purge(node, session):
                 await asyncio.sleep(sessions.RETRY_SECONDS)
             continue
         if session and not sessions.may_see(node, call.caller, session):
@@ -66,8 +65,8 @@ async def admit(call: Call) -> Stream:
 
 async def _attach(call: Call, session: Session) -> Stream | None:
     """What the first request under this Idempotency-Key led to, if it got that far."""
-    if call.id in session.applied and call.request.queue_mode == "STEER":
-        return _not_run(call, session, "STEERED")
+    if first := session.applied.get(call.id):
+        return _not_run(call, session, "STEERED" if first["applied"] else "DROPPED")
     if session.open_run(call.id) or await runs.find_run(call.node.store, session.namespace, call.id):
         return call.follow(session, call.id, 0)
     return None
@@ -76,13 +75,13 @@ async def _attach(call: Call, session: Session) -> Stream | None:
 async def _start(call: Call, session: Session, input: RunInput, impatient: bool) -> Stream | None:
     node = call.node
     if not input.message and not session.steers:
-        path = await node.paths.take(session.key, session.head)
-        node.paths.give_back(session.key, path)
-        if not path.context.awaits_reply() and not path.context.open_calls()[1]:
+        branch = await node.branches.take(session.key, session.head)
+        node.branches.give_back(session.key, branch)
+        if not branch.context.awaits_reply() and not branch.context.open_calls()[1]:
             raise BadRequest(
                 "There is nothing to continue from: the last message was answered. Send a prompt."
             )
-    if refusal := await _over_quota(call):
+    if refusal := await call.over_quota():
         return refusal
     outcome = await scheduler.start(node, session, _new_run(call, session, input))
     if isinstance(outcome, Owner):
@@ -102,6 +101,9 @@ async def _while_busy(call: Call, session: Session, input: RunInput) -> Stream |
     if mode == "REJECT":
         return call.refuse("SESSION_BUSY", BUSY)
     if mode == "DROP" or (mode == "STEER" and not input.message):
+        call.remember(session, {"applied": False})
+        if call.keyed and not await call.commit(session):
+            return None
         call.audit("refused", reason="DROPPED")
         return _not_run(call, session, "DROPPED")
     if mode == "STEER" and input.message and session.busy:
@@ -118,9 +120,9 @@ async def _enqueue(call: Call, session: Session, input: RunInput) -> Stream | No
     node = call.node
     if len(session.queue) >= MOST_QUEUED:
         return call.refuse("QUEUE_FULL", f"{MOST_QUEUED} runs are waiting in this session already.")
-    if refusal := await _over_quota(call):
+    if refusal := await call.over_quota():
         return refusal
-    newest = await node.coordinator.tail(session.key, 1)
+    cursor = await node.readers.end_of(session.key)
     run, interrupt = _new_run(call, session, input), call.request.queue_mode == "INTERRUPT"
     session.queue.insert(
         0 if interrupt else len(session.queue), run.state.model_copy(update={"status": "QUEUED"})
@@ -134,20 +136,13 @@ async def _enqueue(call: Call, session: Session, input: RunInput) -> Stream | No
     update, logged = _queue_update(call, session, "QUEUED", run.id), None
     with suppress(Unavailable):
         logged = await node.coordinator.announce(
-            session.name, session.key, run.id, (update.name, *update[3:])
+            session.lease_name, session.key, run.id, (update.name, *update[3:])
         )
     if not session.active or session.active.status != "RUNNING":
-        node.background.spawn(scheduler.hand_on(node, session.namespace, session.id))
+        node.background.spawn(scheduler.hand_on(node, session.lease_name))
     if logged:
         return call.follow(session, run.id, logged, midway=True, opening=[update._replace(id=logged)])
-    return call.follow(session, run.id, newest[0].id if newest else 0, opening=[update])
-
-
-async def _over_quota(call: Call) -> Stream | None:
-    if message := await daily_limit_reached(call.node, call.caller.tenant):
-        return call.refuse("DAILY_TOKENS", message)
-    await call.count()
-    return None
+    return call.follow(session, run.id, cursor, opening=[update])
 
 
 def _new_run(call: Call, session: Session, input: RunInput) -> Run:
@@ -163,14 +158,14 @@ def _new_run(call: Call, session: Session, input: RunInput) -> Run:
 
 
 def _queue_update(call: Call, session: Session, decision: str, run_id: str | None) -> Event:
-    active = session.active.id if session.active else None
+    active = session.active_id
     data = {"decision": decision, "queueSize": len(session.queue), "activeRunId": active}
     return call.say("queue_updated", data, run_id)
 
 
-def _not_run(call: Call, session: Session, decision: str) -> Said:
-    active = session.active.id if session.active else None
-    return Said(
+def _not_run(call: Call, session: Session, decision: str) -> DirectStream:
+    active = session.active_id
+    return DirectStream(
         [
             _queue_update(call, session, decision, active),
             call.ack({"applied": decision == "STEERED", "activeRunId": active}),

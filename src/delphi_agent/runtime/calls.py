@@ -9,7 +9,7 @@ from delphi_agent.errors import RateLimited, Unavailable
 from delphi_agent.runtime import events
 from delphi_agent.runtime.node import Node
 from delphi_agent.runtime.requests import ChatRequest
-from delphi_agent.runtime.streams import Follower, Said, Stream
+from delphi_agent.runtime.streams import DirectStream, Follower, Stream
 from delphi_agent.store.base import Write
 from delphi_agent.store.records import Run, Session
 from delphi_agent.telemetry import metrics
@@ -34,20 +34,23 @@ class Call:
     def audit(self, action: str, **details: Any) -> None:
         self.node.ledger.audit(self.caller, self.session_id, action, **details)
 
-    async def count(self) -> None:
-        """Counts the request against the tenant's rate limit, once."""
+    async def over_quota(self) -> DirectStream | None:
+        """Checks the daily tokens, then counts the request against the rate limit, once."""
+        if message := await self.node.daily_limit_reached(self.caller.tenant):
+            return self.refuse("DAILY_TOKENS", message)
         if self._counted:
-            return
+            return None
         self._counted, limit = True, self.node.settings.quota(self.caller.tenant).rpm
         if wait := await self.node.coordinator.throttle(self.caller.tenant, limit):
             self._note_refusal("RATE_LIMIT")
             error = RateLimited(f"The tenant may start {limit} runs a minute. Try again in {wait:.0f} s.")
             error.retry_after = int(wait) + 1
             raise error
+        return None
 
-    def refuse(self, reason: str, message: str) -> Said:
+    def refuse(self, reason: str, message: str) -> DirectStream:
         self._note_refusal(reason)
-        return Said([self.say("quota_rejected", {"reason": reason, "message": message})])
+        return DirectStream([self.say("quota_rejected", {"reason": reason, "message": message})])
 
     def _note_refusal(self, reason: str) -> None:
         self.refused = True
@@ -56,7 +59,7 @@ class Call:
 
     def say(self, name: str, data: dict[str, Any], run_id: str | None = None) -> Event:
         return events.said(
-            name, events.envelope(self.caller.tenant, self.caller.user, self.session_id, run_id), data
+            name, events.envelope_of(self.caller.tenant, self.caller.user, self.session_id, run_id), data
         )
 
     def ack(self, outcome: Outcome) -> Event:
@@ -72,7 +75,7 @@ class Call:
     def answer(self, session: Session, outcome: Outcome) -> Stream:
         if "cursor" in outcome:
             return self.follow(session, outcome["runId"], outcome["cursor"], midway=True)
-        return Said([self.ack(outcome)])
+        return DirectStream([self.ack(outcome)])
 
     def answer_again(self, session: Session) -> Stream | None:
         """The first answer, if this is a retry of a command that took effect."""
@@ -86,10 +89,10 @@ class Call:
         """Stores a change that needs no lease, and tells the owner. False if the session has changed."""
         if not await self.node.ledger.commit(Write(session, new_runs=runs)):
             return False
-        if owner := self.node.owners.get(session.name):
+        if owner := self.node.owners.get(session.lease_name):
             self.node.background.spawn(owner.refresh())
         elif session.active and session.active.status == "RUNNING":
-            self.node.background.spawn(self._tell(session.active.node_id, session.name))
+            self.node.background.spawn(self._tell(session.active.node_id, session.lease_name))
         return True
 
     async def _tell(self, node_id: str | None, name: str) -> None:

@@ -1,11 +1,10 @@
 """The way in: a chat request becomes a stream of events."""
 
 import asyncio
-import hashlib
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from delphi_agent.data import new_id, now_ms
+from delphi_agent.data import digest, new_id, now_ms
 from delphi_agent.errors import BadRequest, Conflict, DelphiError, Unavailable
 from delphi_agent.runtime import admission, control, history, sessions
 from delphi_agent.runtime.calls import Call
@@ -68,8 +67,8 @@ async def _adopt_key(call: Call, key: str) -> str:
     if len(key) > 256:
         raise BadRequest("An Idempotency-Key may be up to 256 characters long.")
     receipt = Receipt(
-        key=_digest(f"{call.caller.tenant}\n{call.caller.user}\n{key}"),
-        body_hash=_digest(call.request.model_dump_json(exclude={"namespace"})),
+        key=digest(f"{call.caller.tenant}\n{call.caller.user}\n{key}"),
+        body_hash=digest(call.request.model_dump_json(exclude={"namespace"})),
         request_id=call.id,
         session_id=call.session_id,
         expires_at=now_ms() + KEY_LIFE_MS,
@@ -82,7 +81,3 @@ async def _adopt_key(call: Call, key: str) -> str:
     call.keyed, call.repeat = True, first.request_id != call.id
     call.id, call.session_id = first.request_id, first.session_id
     return receipt.key
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()

@@ -30,7 +30,7 @@ async def abort(call: Call) -> Stream:
         if stored:
             call.audit("command", command="abort", **outcome)
             if run and run.status != "RUNNING":
-                await scheduler.hand_on(node, session.namespace, session.id)
+                await scheduler.hand_on(node, session.lease_name)
             return call.answer(session, outcome)
 
 
@@ -50,7 +50,7 @@ async def steer(call: Call) -> Stream:
 
 
 def steered(session: Session) -> Outcome:
-    return {"applied": True, "activeRunId": session.active.id if session.active else None}
+    return {"applied": True, "activeRunId": session.active_id}
 
 
 def add_steer(call: Call, session: Session, message: UserMessage) -> Stream | None:
@@ -82,8 +82,7 @@ async def respond(call: Call) -> Stream:
             call.remember(session, dict(outcome))
             outcome["pendingInputs"] = pending  # too large to remember
         else:
-            newest = await node.coordinator.tail(session.key, 1)
-            outcome["cursor"] = newest[0].id if newest else 0
+            outcome["cursor"] = await node.readers.end_of(session.key)
             call.remember(session, outcome)
         if await call.commit(session):
             break
@@ -96,5 +95,5 @@ async def respond(call: Call) -> Stream:
         call.audit("input_answered", runId=run.id, **details)
     await node.ledger.flush()
     if not run.pending_inputs:
-        node.background.spawn(scheduler.hand_on(node, session.namespace, session.id))
+        node.background.spawn(scheduler.hand_on(node, session.lease_name))
     return call.answer(session, outcome)

@@ -6,56 +6,51 @@ from typing import Any
 
 import orjson
 
-from delphi_agent.coordination.base import SEQ_BITS, Draft, Event
+from delphi_agent.coordination.base import SEQ_BITS, SEQ_MASK, Draft, Event, format_id
 from delphi_agent.data import iso, now_ms
 from delphi_agent.errors import BadRequest
 from delphi_agent.store.records import RunState
 
 RUN_ENDINGS = ("run_completed", "run_failed")
-_SEQ_MASK = (1 << SEQ_BITS) - 1
-
-
-def format_id(event_id: int) -> str:
-    return f"{event_id >> SEQ_BITS}-{event_id & _SEQ_MASK}"
 
 
 def parse_id(text: str) -> int:
     found = re.fullmatch(r"([0-9]{1,15})-([0-9]{1,20})", text)
     if not found:
         raise BadRequest("The cursor must be an event's id, such as 1700000000000-0.")
-    return int(found[1]) << SEQ_BITS | min(int(found[2]), _SEQ_MASK)
+    return int(found[1]) << SEQ_BITS | min(int(found[2]), SEQ_MASK)
 
 
-def envelope(tenant: str, user: str, session_id: str, run_id: str | None) -> bytes:
-    members = {"runId": run_id, "tenantId": tenant, "namespace": tenant, "userId": user}
-    return orjson.dumps({**members, "sessionId": session_id, "subagentId": None})[1:-1]
+def envelope_of(tenant: str, user: str, session_id: str, run_id: str | None) -> bytes:
+    ids = {"runId": run_id, "tenantId": tenant, "namespace": tenant, "userId": user}
+    return orjson.dumps({**ids, "sessionId": session_id, "subagentId": None})[1:-1]
 
 
-def with_subagent(members: bytes, subagent_id: str) -> bytes:
-    return members.removesuffix(b"null") + orjson.dumps(subagent_id)
+def with_subagent(envelope: bytes, subagent_id: str) -> bytes:
+    return envelope.removesuffix(b"null") + orjson.dumps(subagent_id)
 
 
-def said(name: str, members: bytes, data: dict[str, Any]) -> Event:
+def said(name: str, envelope: bytes, data: dict[str, Any]) -> Event:
     """An event for one caller alone. It is in no log, so it has no id."""
-    return Event(0, name, "", members, orjson.dumps(data))
+    return Event(0, name, "", envelope, orjson.dumps(data))
 
 
-def resync(members: bytes) -> Draft:
+def resync(envelope: bytes) -> Draft:
     message = "Some events are gone. Read the session's entries to catch up."
-    return "resync", members, orjson.dumps({"message": message})
+    return "resync", envelope, orjson.dumps({"message": message})
 
 
-def last_event(members: bytes, run: RunState) -> Draft:
+def last_event(envelope: bytes, run: RunState) -> Draft:
     data = {"status": run.status, "usage": run.usage.model_dump()}
     if run.status == "COMPLETED":
         return (
             "run_completed",
-            members,
+            envelope,
             orjson.dumps({**data, "finalText": run.final_text, "output": run.output}),
         )
     return (
         "run_failed",
-        members,
+        envelope,
         orjson.dumps({**data, "failureType": run.failure_type, "message": run.message}),
     )
 
@@ -65,8 +60,8 @@ def input_required(run: RunState) -> dict[str, Any]:
 
 
 def frame(event: Event) -> bytes:
-    event_id, name, _, members, data = event
-    return _frame_head(event_id, name) % (members, data) if event_id else _said_head(name) % (members, data)
+    event_id, name, _, envelope, data = event
+    return _frame_head(event_id, name) % (envelope, data) if event_id else _said_head(name) % (envelope, data)
 
 
 @lru_cache(64)  # the events of one tick share their millisecond

@@ -8,25 +8,23 @@ from contextlib import suppress
 from typing import Any
 
 from delphi_agent.agent import loop
-from delphi_agent.agent.tools import Category, Tool
-from delphi_agent.agent.turn import Agent, Stop
+from delphi_agent.agent.turn import Stop
 from delphi_agent.data import now_ms
 from delphi_agent.errors import BadRequest, Unavailable
-from delphi_agent.runtime import events, inputs, outbox, profiles, recovery, runs, structured
-from delphi_agent.runtime.hosts import MainHost, ToolHost
-from delphi_agent.runtime.instructions import workspace_instructions
+from delphi_agent.runtime import events, inputs, outbox, recovery, runs, structured
+from delphi_agent.runtime.equipment import Equipment
+from delphi_agent.runtime.hosts import MainHost
 from delphi_agent.runtime.owner import Fenced, Owner
 from delphi_agent.runtime.publisher import Channel
-from delphi_agent.runtime.recording import announce, cache_scope
+from delphi_agent.runtime.recording import announce
 from delphi_agent.runtime.subagents import Subagents
 from delphi_agent.runtime.tree import add_at_head
-from delphi_agent.sandbox.base import Limits
 from delphi_agent.store.records import Entry, RunInput, RunState, Session
 from delphi_agent.telemetry import logs, tracing
 from delphi_agent.tenancy.identity import Caller
 from delphi_agent.tools.environment import Environment
 from delphi_agent.tools.policy import OUTCOME_UNKNOWN
-from delphi_agent.workspace.working_copy import Snapshot, SnapshotError, Workspace
+from delphi_agent.workspace.working_copy import Snapshot, SnapshotError
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +32,7 @@ HOLD_QUEUE_MS = 3600 * 1000  # after a failed snapshot
 
 
 class Execution:
-    profile: profiles.Profile
-    tools: dict[str, Tool[Any]]
+    equipment: Equipment
     environment: Environment
 
     def __init__(self, owner: Owner, input: RunInput, opening: Sequence[Entry] | None, crashed: bool) -> None:
@@ -43,14 +40,11 @@ class Execution:
         self.owner, self.node, self.input = owner, owner.node, input
         self.id, self.usage = self.state.id, self.state.usage
         self.caller = Caller(owner.session.namespace, self.state.user_id)
-        self.quota = self.node.settings.quota(self.caller.tenant)
-        self.skills = self.node.catalog.skills(self.caller.tenant)
-        self.channel = Channel(owner.writer, owner.members)
+        self.channel = Channel(owner.writer, owner.envelope)
         self.subagents = Subagents(self)
         self._opening, self._crashed = opening, crashed
         self._began = time.monotonic() - self.state.worked_ms / 1000
         self._host: MainHost | None = None
-        self._instructions = ""
         self._failure: Stop | None = None
         self._working: asyncio.Task[Any] | None = None  # set while a stop may interrupt the task
         self._done = False
@@ -111,21 +105,15 @@ class Execution:
         task = asyncio.current_task()
         assert task
         try:
-            if self._opening is not None and not self._failure:
-                self._working = (
-                    task  # a run that goes on is prepared first, so that its open calls get closed
-                )
+            # A run that goes on from earlier is prepared even if it is stopped, to close its open calls.
+            self._working = task if self._opening is not None and not self._failure else None
             host = self._host = self._host or await self._prepare()
             if not self._failure:
                 self._working = task
-                key, snapshot = self.owner.session.key, self.owner.session.snapshot
-                self._instructions = await workspace_instructions(
-                    self.node.workspaces, key, snapshot, self.profile.model.context_window
-                )
+                await self.equipment.read_instructions(self.owner.session)
                 schema = self.input.output_schema
-                await loop.run(
-                    self.agent_for(host, "" if schema is None else structured.instruction(schema)), host
-                )
+                last_word = "" if schema is None else structured.instruction(schema)
+                await loop.run(self.equipment.agent(host.offered, last_word), host)
         except asyncio.CancelledError:
             if not self._failure or not self._working or task.uncancel():
                 raise  # the process is exiting
@@ -138,15 +126,14 @@ class Execution:
                 raise
             if not isinstance(error, Stop | BadRequest | Unavailable):
                 log.exception("The run broke")
-            self._failure = self._failure or (
-                error if isinstance(error, Stop) else Stop("UNKNOWN", str(error))
-            )
+            if not self._failure:
+                self._failure = error if isinstance(error, Stop) else Stop("UNKNOWN", str(error))
         finally:
             self._working = None
         return None
 
     async def _prepare(self) -> MainHost:
-        node, session, tenant = self.node, self.owner.session, self.caller.tenant
+        node, session = self.node, self.owner.session
         if self._crashed:
             await recovery.complete_log(self.owner, self.channel)
         if self._opening is None:
@@ -154,52 +141,19 @@ class Execution:
                 reason = "takeover" if self._crashed else "input"
                 self.channel.emit("run_resumed", {"reason": reason, "nodeId": node.id})
             await self.subagents.fail_orphans()
-        self.profile = profiles.resolve(node.settings, node.models, tenant, session.options)
-        profiles.check_overrides(
-            self.profile, self.input
-        )  # a run ahead in the queue may have changed the agent
-        self.tools = await node.toolbox.tools(tenant, self.profile.name, self.input.tools)
-        path = await node.paths.take(
-            session.key, self._opening[0].parent_id if self._opening else session.head
-        )
+        self.equipment = equipment = await Equipment.gather(node, session, self.input)
+        before = self._opening[0].parent_id if self._opening else session.head  # where a cached branch ends
+        branch = await node.branches.take(session.key, before)
         for entry in self._opening or ():
-            path.add(entry)
-        workspace = node.workspaces.checkout(session.key, session.snapshot, self.quota.workspace_limit)
-        self.environment = self.environment_on(workspace)
-        host = MainHost(self, path)
+            branch.add(entry)
+        workspace = node.workspaces.checkout(session.key, session.snapshot, equipment.quota.workspace_limit)
+        self.environment = equipment.environment_on(workspace)
+        host = MainHost(self, branch)
         if self._crashed:
-            open_calls = path.context.open_calls()[1]
-            if not inputs.needed(open_calls, self.tools, host.policy, self.state.answers):
-                host.in_doubt = recovery.calls_in_doubt(open_calls, self.tools)
+            open_calls = branch.context.open_calls()[1]
+            if not inputs.needed(open_calls, equipment.tools, host.policy, self.state.answers):
+                host.in_doubt = recovery.calls_in_doubt(open_calls, equipment.tools)
         return host
-
-    def environment_on(self, workspace: Workspace) -> Environment:
-        own, quota = self.profile.agent.sandbox, self.quota
-        limits = Limits(
-            own.cpu_quota or quota.cpu_quota,
-            own.memory_limit or quota.memory_limit,
-            own.pids_limit or quota.pids_limit,
-            quota.workspace_limit,
-        )
-        catalog, tenant = self.node.catalog, self.caller.tenant
-        return Environment(
-            workspace, self.node.sandbox, limits, lambda: catalog.mounts(tenant), own.image, own.network
-        )
-
-    def agent_for(self, host: ToolHost, last_word: str) -> Agent:
-        profile, tenant = self.profile, self.caller.tenant
-        reads = any(tool.category in (Category.READONLY, Category.INSTRUCTIONAL) for tool in host.offered)
-        catalog = self.node.catalog.system_section(tenant) if reads else ""
-        system = "\n\n".join(filter(None, [profile.system_prompt, catalog, self._instructions, last_word]))
-        turns = min(self.quota.max_turns, profile.agent.limits.max_turns or self.quota.max_turns)
-        return Agent(
-            profile.model,
-            self.node.providers,
-            system,
-            turns,
-            profile.fallback,
-            cache_scope=cache_scope(tenant),
-        )
 
     def save_progress(self, session: Session) -> RunState:
         state = session.active
@@ -224,9 +178,8 @@ class Execution:
             return await self.environment.workspace.snapshot()
         except SnapshotError as error:
             shutting_down = self._failure and self._failure.failure_type == "SHUTDOWN_TIMEOUT"
-            self._failure = Stop(
-                "WORKSPACE_SNAPSHOT_FAILED" + "_DURING_SHUTDOWN" * bool(shutting_down), str(error)
-            )
+            when = "_DURING_SHUTDOWN" if shutting_down else ""
+            self._failure = Stop(f"WORKSPACE_SNAPSHOT_FAILED{when}", str(error))
             return None
 
     async def _close(self, needed: inputs.InputNeeded | None, snapshot: Snapshot | None) -> None:
@@ -244,18 +197,15 @@ class Execution:
             state, entries, closed = self.save_progress(session), [], None
             if snapshot:
                 session.snapshot = snapshot.id
-            if host and session.snapshot != host.path.snapshot and session.head:
+            if host and session.snapshot != host.branch.snapshot and session.head:
                 files = snapshot.changed if snapshot else []
                 entries.append(add_at_head(session, type="files", run_id=self.id, files=files))
             if not failure and (state.abort_requested or (session.steers and not needed)):
                 return entries
             closed = state
             if needed and not failure:
-                state.status, state.pending_inputs, state.waits_until = (
-                    "WAITING",
-                    needed.requests,
-                    needed.until,
-                )
+                state.status = "WAITING"
+                state.pending_inputs, state.waits_until = needed.requests, needed.until
                 return entries
             if not failure and host:
                 reply = host.context.last()
@@ -289,4 +239,4 @@ class Execution:
             await self.environment.close()
             await self.environment.workspace.close()
             if self._done:
-                self.node.paths.give_back(self.owner.session.key, self._host.path)
+                self.node.branches.give_back(self.owner.session.key, self._host.branch)

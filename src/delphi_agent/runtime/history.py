@@ -5,15 +5,15 @@ from contextlib import AsyncExitStack
 
 from delphi_agent.agent import compaction, turn
 from delphi_agent.coordination.base import Event
-from delphi_agent.data import now_ms
+from delphi_agent.data import digest, now_ms
 from delphi_agent.errors import NotFound, Unavailable
 from delphi_agent.llm.provider import ModelError
 from delphi_agent.runtime import profiles, sessions
 from delphi_agent.runtime.calls import Call, Outcome
 from delphi_agent.runtime.owner import Owner
 from delphi_agent.runtime.publisher import Channel
-from delphi_agent.runtime.recording import RecordingHost, cache_scope, daily_limit_reached
-from delphi_agent.runtime.streams import Said, Stream
+from delphi_agent.runtime.recording import RecordingHost
+from delphi_agent.runtime.streams import DirectStream, Stream
 from delphi_agent.runtime.tree import find_entry, walk
 from delphi_agent.store.records import Entry, Session
 
@@ -27,26 +27,25 @@ async def compact(call: Call) -> Stream:
         if again := call.answer_again(owner.session):
             return again
         profile = profiles.resolve(node.settings, node.models, tenant, owner.session.options)
-        await call.count()
-        if message := await daily_limit_reached(node, tenant):
-            return call.refuse("DAILY_TOKENS", message)
+        if refusal := await call.over_quota():
+            return refusal
         agent = turn.Agent(
-            profile.model, node.providers, fallback=profile.fallback, cache_scope=cache_scope(tenant)
+            profile.model, node.providers, fallback=profile.fallback, cache_scope=digest(tenant)
         )
         # A summary takes a while, so the stream starts now and the lock goes along with the work.
-        return Said(node.background.spawn(_compact(call, owner, agent, held.pop_all())))
+        return DirectStream(node.background.spawn(_compact(call, owner, agent, held.pop_all())))
 
 
 async def _compact(call: Call, owner: Owner, agent: turn.Agent, held: AsyncExitStack) -> Sequence[Event]:
     node, session = call.node, owner.session
     try:
         async with held:
-            path = await node.paths.take(session.key, session.head)
-            host = RecordingHost(owner, call.caller, Channel(owner.writer, owner.members), path)
-            kept = compaction.keep_by_count(path.context.messages, call.request.command_args.keep)
+            branch = await node.branches.take(session.key, session.head)
+            host = RecordingHost(owner, call.caller, Channel(owner.writer, owner.envelope), branch)
+            kept = compaction.keep_by_count(branch.context.messages, call.request.command_args.keep)
             applied = await turn.compact(agent, host, kept)
-            node.paths.give_back(session.key, path)
-            detail = {"entryId": path.head} if applied else {"message": "There is nothing to summarise."}
+            node.branches.give_back(session.key, branch)
+            detail = {"entryId": branch.head} if applied else {"message": "There is nothing to summarise."}
             outcome: Outcome = {"applied": applied, **detail}
             await _remember(call, owner, outcome)
     except (ModelError, turn.Stop, Unavailable) as error:

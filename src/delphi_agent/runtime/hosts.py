@@ -5,18 +5,19 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from typing import TYPE_CHECKING, Any
 
 from delphi_agent.agent.context import Step
-from delphi_agent.agent.tools import Category, Output, Tool, ToolError
+from delphi_agent.agent.tools import Output, Tool, ToolError
 from delphi_agent.agent.turn import Stop
 from delphi_agent.llm.messages import Text, ToolCall, ToolResult, Usage, UserMessage
 from delphi_agent.runtime import inputs, structured
+from delphi_agent.runtime.branches import Branch
 from delphi_agent.runtime.publisher import Channel
 from delphi_agent.runtime.recording import RecordingHost
-from delphi_agent.runtime.tree import Path, add_at_head, add_entry
+from delphi_agent.runtime.tree import add_at_head, add_entry
 from delphi_agent.store.records import Answer, Entry, Session
 from delphi_agent.tasks import uninterrupted
 from delphi_agent.telemetry import metrics, tracing
 from delphi_agent.tools.environment import Environment
-from delphi_agent.tools.policy import ORCHESTRATOR, OUTCOME_UNKNOWN, ClientSideTool, Policy, pipeline
+from delphi_agent.tools.policy import ORCHESTRATOR, OUTCOME_UNKNOWN, ClientSideTool, pipeline
 from delphi_agent.tools.subagents import CrewContext
 from delphi_agent.workspace.working_copy import Snapshot, SnapshotError, WorkspaceFull
 
@@ -28,18 +29,13 @@ class ToolHost(RecordingHost):
     """Runs calls under policy, and commits each result together with the files that it left."""
 
     def __init__(
-        self, run: "Execution", role: str, channel: Channel, path: Path, environment: Environment
+        self, run: "Execution", role: str, channel: Channel, branch: Branch, environment: Environment
     ) -> None:
-        super().__init__(run.owner, run.caller, channel, path)
-        self.run, self.environment, self.tools = run, environment, run.tools
-        strict = self.node.settings.strict_orchestrator
-        self.policy = Policy(role, strict, run.quota.deny_tools, run.profile.agent.tools)
-        self.offered = [
-            tool
-            for tool in self.tools.values()
-            if self.policy.access(tool) != "deny"
-            and (self.node.sandbox or tool.category != Category.EXECUTABLE or not tool.changes_files)
-        ]
+        super().__init__(run.owner, run.caller, channel, branch)
+        self.run, self.equipment, self.environment = run, run.equipment, environment
+        self.tools = self.equipment.tools
+        self.policy = self.equipment.policy(role)
+        self.offered = self.equipment.offered(self.policy)
         self.in_doubt: set[str] = set()  # calls that may have been under way when the last owner died
         self._handle = pipeline(
             self.tool_for, self.policy, self.answer_to, lambda call: call.id in self.in_doubt, self._report
@@ -51,7 +47,7 @@ class ToolHost(RecordingHost):
         return None
 
     async def before_model_call(self) -> None:
-        limit = self.run.profile.agent.limits.max_tokens
+        limit = self.equipment.profile.agent.limits.max_tokens
         if limit and self.run.usage.total >= limit:
             raise Stop("QUOTA_REJECTED", f"The run has used its agent's limit of {limit} tokens.")
         await super().before_model_call()
@@ -73,8 +69,8 @@ class ToolHost(RecordingHost):
             run_id=run.id,
             call_id=call.id,
             environment=self.environment,
-            skills=run.skills,
-            images=run.profile.model.images,
+            skills=self.equipment.skills,
+            images=self.equipment.profile.model.images,
             update=update,
             crew=run.subagents,
         )
@@ -93,7 +89,7 @@ class ToolHost(RecordingHost):
         ledger.audit(
             self.caller, self.owner.session.id, "tool_call", durationMs=int(seconds * 1000), **details
         )
-        ledger.count(self.caller, run.profile.model, tool_calls=1)
+        ledger.count(self.caller, self.equipment.profile.model, tool_calls=1)
         # A name that a model or a caller made up would be a series for ever.
         known = call.name in self.tools and not isinstance(self.tools[call.name], ClientSideTool)
         label = call.name if known else "other"
@@ -136,7 +132,7 @@ class ToolHost(RecordingHost):
 
     def entry_for(self, session: Session, step: Step) -> Entry:
         self.run.save_progress(session)
-        fields = self.path.fields_for(step)
+        fields = self.branch.fields_for(step)
         if self._snapshot:
             session.snapshot, fields["files"] = self._snapshot
         return self.attach(session, run_id=self.run.id, **fields)
@@ -146,8 +142,8 @@ class ToolHost(RecordingHost):
 
 
 class MainHost(ToolHost):
-    def __init__(self, run: "Execution", path: Path) -> None:
-        super().__init__(run, ORCHESTRATOR, run.channel, path, run.environment)
+    def __init__(self, run: "Execution", branch: Branch) -> None:
+        super().__init__(run, ORCHESTRATOR, run.channel, branch, run.environment)
         self.turns = run.state.turns
         self.output: Any = None
         self._corrections = 0
@@ -173,7 +169,7 @@ class MainHost(ToolHost):
 
         self.took(await self.owner.commit(consume))
 
-    async def take_follow_up(self) -> None:
+    async def before_finishing(self) -> None:
         schema, reply = self.run.input.output_schema, self.context.last()
         if schema is None or reply is None:
             return
@@ -200,8 +196,8 @@ class SubagentHost(ToolHost):
     def __init__(
         self, run: "Execution", id: str, role: str, channel: Channel, environment: Environment
     ) -> None:
-        super().__init__(run, role, channel, Path(), environment)
+        super().__init__(run, role, channel, Branch(), environment)
         self._id = id
 
     def attach(self, session: Session, **fields: Any) -> Entry:
-        return add_entry(session, self.path.head, subagent_id=self._id, **fields)
+        return add_entry(session, self.branch.head, subagent_id=self._id, **fields)

@@ -10,7 +10,7 @@ from functools import partial
 from delphi_agent.agent.turn import Stop
 from delphi_agent.catalog.documents import Problem
 from delphi_agent.errors import Unavailable
-from delphi_agent.runtime import owner, scheduler
+from delphi_agent.runtime import owner, sweep
 from delphi_agent.runtime.node import Node
 from delphi_agent.telemetry import metrics
 
@@ -32,18 +32,18 @@ class _Listener:
         elif topic == "session" and subject in node.owners:
             node.background.spawn(node.owners[subject].refresh())
         elif topic == "catalog" and subject != node.id:
-            node.background.spawn(_load_catalog(node))
+            node.background.spawn(node.catalog.reload())
 
 
 async def start(node: Node) -> None:
     await node.coordinator.open(_Listener(node), node.store.id)
-    await _load_catalog(node)
+    await node.catalog.reload()
     repeat = node.background.repeat
     repeat("publisher", node.publisher.append_ready)
     repeat("readers", node.readers.tick)
     repeat("heartbeat", partial(owner.heartbeat, node))
-    repeat("sweep", scheduler.Sweep(node).once)
-    repeat("queue", partial(scheduler.take_offers, node))
+    repeat("sweep", sweep.Sweep(node).once)
+    repeat("queue", partial(sweep.take_offers, node))
     repeat("ledger", node.ledger.tick)
     repeat("sandboxes", partial(_sweep_sandboxes, node))
 
@@ -54,16 +54,9 @@ async def _sweep_sandboxes(node: Node) -> None:
         await node.sandbox.sweep()
 
 
-async def _load_catalog(node: Node) -> Sequence[Problem]:
-    problems = await node.catalog.reload()
-    for problem in problems:
-        log.warning("%s: %s", problem.file, problem.cause)
-    return problems
-
-
 async def reload_catalog(node: Node) -> Sequence[Problem]:
     await node.coordinator.signal(None, "catalog", node.id)
-    return await _load_catalog(node)
+    return await node.catalog.reload()
 
 
 async def health(node: Node) -> dict[str, str | None]:
@@ -78,6 +71,10 @@ async def health(node: Node) -> dict[str, str | None]:
 
     pings = {"store": node.store.ping, "coordinator": node.coordinator.ping, "objects": node.workspaces.ping}
     faults = await asyncio.gather(*(probe(ping()) for ping in pings.values()))
+    for name, fault in zip(pings, faults, strict=True):
+        if fault and fault != node.last_faults.get(name):
+            log.warning("The %s is down: %s", name, fault)
+        node.last_faults[name] = fault
     draining = "This node is shutting down." if node.draining else None
     return {"drain": draining, **dict(zip(pings, faults, strict=True)), **node.background.faults}
 

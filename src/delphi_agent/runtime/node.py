@@ -10,10 +10,10 @@ from delphi_agent.coordination.base import Coordinator, Lease
 from delphi_agent.errors import Unavailable
 from delphi_agent.llm.catalog import ModelCatalog
 from delphi_agent.llm.registry import Providers
+from delphi_agent.runtime.branches import Branches
 from delphi_agent.runtime.publisher import Publisher
 from delphi_agent.runtime.streams import Readers
 from delphi_agent.runtime.toolbox import Toolbox
-from delphi_agent.runtime.tree import Paths
 from delphi_agent.sandbox.base import Backend
 from delphi_agent.settings.schema import Settings
 from delphi_agent.store.base import Store
@@ -40,12 +40,13 @@ class Node:
     draining: bool = False
     admitting: int = 0  # requests under way, which may yet start a run
     owners: dict[str, "Owner"] = field(default_factory=dict)  # the sessions held here, by lease name
+    last_faults: dict[str, str | None] = field(default_factory=dict)  # by back end, so each is logged once
     subagent_slots: dict[str, Lease] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.background = Background()
         self.ledger = Ledger(self.store)
-        self.paths = Paths(self.store)
+        self.branches = Branches(self.store)
         self.publisher = Publisher(self.coordinator)
         self.readers = Readers(self.store, self.coordinator)
         self.toolbox = Toolbox(self.settings, self.catalog, self.tools)
@@ -53,3 +54,9 @@ class Node:
     def refuse_if_draining(self) -> None:
         if self.draining:
             raise Unavailable("This node is shutting down. Send the request to another.", "draining")
+
+    async def daily_limit_reached(self, tenant: str) -> str | None:
+        limit = self.settings.quota(tenant).daily_token_limit
+        if await self.ledger.tokens_today(tenant) < limit:
+            return None
+        return f"The tenant has used its {limit} tokens for today. The count restarts at 00:00 UTC."

@@ -1,5 +1,8 @@
 """Sending stored endings. Each step can be repeated, so whoever finds one half done finishes it."""
 
+from typing import Any
+
+from delphi_agent.coordination.base import format_id
 from delphi_agent.runtime import events
 from delphi_agent.runtime.node import Node
 from delphi_agent.store.base import Write
@@ -12,10 +15,10 @@ async def publish(node: Node, session: Session) -> None:
     """Appends the last event of each ending, once."""
     for run in session.endings:
         if not run.terminal_event_id:
-            members = events.envelope(session.namespace, run.user_id, session.id, run.id)
-            drafts = [events.resync(members)] * run.events_lost + [events.last_event(members, run)]
-            event_id = await node.coordinator.finish(session.name, session.key, run.id, drafts)
-            run.terminal_event_id = events.format_id(event_id)
+            envelope = events.envelope_of(session.namespace, run.user_id, session.id, run.id)
+            drafts = [events.resync(envelope)] * run.events_lost + [events.last_event(envelope, run)]
+            event_id = await node.coordinator.finish(session.lease_name, session.key, run.id, drafts)
+            run.terminal_event_id = format_id(event_id)
 
 
 async def empty(node: Node, session: Session) -> list[Run]:
@@ -37,5 +40,5 @@ async def settle(node: Node, session: Session) -> bool:
 def note_ending(node: Node, session: Session, run: RunState) -> None:
     """Call once for each ending, when it is stored."""
     metrics.RUNS.labels(run.status).inc()
-    details = {"runId": run.id, "status": run.status, "failureType": run.failure_type}
+    details: dict[str, Any] = {"runId": run.id, "status": run.status, "failureType": run.failure_type}
     node.ledger.audit(Caller(session.namespace, run.user_id), session.id, "run_ended", **details)

@@ -8,11 +8,12 @@ from typing import Literal
 
 from delphi_agent.agent.turn import Stop
 from delphi_agent.coordination.base import Lease
+from delphi_agent.data import new_id
 from delphi_agent.errors import Unavailable
 from delphi_agent.runtime import outbox
-from delphi_agent.runtime.events import envelope
+from delphi_agent.runtime.events import envelope_of
 from delphi_agent.runtime.node import Node
-from delphi_agent.runtime.publisher import Writer
+from delphi_agent.runtime.publisher import LogWriter
 from delphi_agent.store.base import Write
 from delphi_agent.store.records import Entry, Run, Session
 
@@ -26,9 +27,9 @@ class Fenced(Exception):
 
 
 class Owner:
-    def __init__(self, node: Node, session: Session, lease: Lease, members: bytes) -> None:
-        self.node, self.session, self.lease, self.members = node, session, lease, members
-        self.writer = Writer(node.publisher, lease)
+    def __init__(self, node: Node, session: Session, lease: Lease, envelope: bytes) -> None:
+        self.node, self.session, self.lease, self.envelope = node, session, lease, envelope
+        self.writer = LogWriter(node.publisher, lease)
         self.on_change: Callable[[], None] = lambda: None  # somebody else wrote, or this owner is fenced
         self.stop: Callable[[Stop], None] = lambda failure: None  # asks the holder to end its work
         self.fenced = False
@@ -58,7 +59,7 @@ class Owner:
             await node.coordinator.release(lease)
             return "busy"
         run_id = lease.holder if lease.pool else None
-        owner = cls(node, session, lease, envelope(session.namespace, user, session.id, run_id))
+        owner = cls(node, session, lease, envelope_of(session.namespace, user, session.id, run_id))
         node.owners[lease.name] = owner
         claimed = False
         try:
@@ -124,7 +125,7 @@ class Owner:
                 self.lease = lease
                 with suppress(Fenced):
                     await self._commit(lambda session: setattr(session, "token", lease.token))
-                    self.writer.resume(lease, self.members)
+                    self.writer.resume(lease, self.envelope)
 
     def let_go(self) -> None:
         """Stops renewing the lease."""
@@ -137,6 +138,10 @@ class Owner:
         with suppress(Unavailable):  # then it expires
             async with self._lock:
                 await self.node.coordinator.release(self.lease)
+
+
+def lock_lease(node: Node, session: Session) -> Lease:
+    return Lease(session.lease_name, new_id("lock"), node.settings.lock_ttl_ms, log=session.key)
 
 
 async def heartbeat(node: Node) -> None:

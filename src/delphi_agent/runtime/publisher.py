@@ -21,7 +21,7 @@ class Publisher:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._holding: list[Channel] = []
-        self._ready: dict[Writer, None] = {}
+        self._ready: dict[LogWriter, None] = {}
         self._wake = asyncio.Event()
 
     def hold(self, channel: "Channel") -> None:
@@ -34,7 +34,7 @@ class Publisher:
         for channel in holding:
             channel.release()
 
-    def send(self, writer: "Writer") -> None:
+    def send(self, writer: "LogWriter") -> None:
         if not self._ready:
             self._wake.set()
         self._ready[writer] = None
@@ -56,7 +56,7 @@ class Publisher:
                 writer.sent(ok, drafts)
 
 
-class Writer:
+class LogWriter:
     """The events of one lease, in order."""
 
     def __init__(self, publisher: Publisher, lease: Lease) -> None:
@@ -87,10 +87,10 @@ class Writer:
         if self._drained and (self.cut_off or not self._unsent):
             self._drained.set()
 
-    def resume(self, lease: Lease, members: bytes) -> None:
+    def resume(self, lease: Lease, envelope: bytes) -> None:
         """Goes on under a new lease, and tells readers that they may have missed something."""
         self.lease, self.cut_off = lease, False
-        self._unsent.insert(0, resync(members))
+        self._unsent.insert(0, resync(envelope))
         self.publisher.send(self)
 
     async def flush(self) -> None:
@@ -103,14 +103,14 @@ class Writer:
 class Channel:
     """The events of one agent: the main one, or a subagent."""
 
-    def __init__(self, writer: Writer, members: bytes) -> None:
-        self._writer, self.members = writer, members
+    def __init__(self, writer: LogWriter, envelope: bytes) -> None:
+        self._writer, self.envelope = writer, envelope
         self.first_delta_at = 0.0  # since it was last set to 0
         self._kind = ""
         self._held: list[str] = []
 
     def of_subagent(self, subagent_id: str) -> "Channel":
-        return Channel(self._writer, with_subagent(self.members, subagent_id))
+        return Channel(self._writer, with_subagent(self.envelope, subagent_id))
 
     def delta(self, name: str, text: str) -> None:
         if name != self._kind:
@@ -124,10 +124,10 @@ class Channel:
 
     def release(self) -> None:
         if self._held:
-            self._writer.add((self._kind, self.members, b'{"delta":%s}' % orjson.dumps("".join(self._held))))
+            self._writer.add((self._kind, self.envelope, b'{"delta":%s}' % orjson.dumps("".join(self._held))))
             self._held = []
 
     def emit(self, name: str, data: dict[str, Any]) -> None:
         self.release()
         self._kind = ""
-        self._writer.add((name, self.members, orjson.dumps(data)))
+        self._writer.add((name, self.envelope, orjson.dumps(data)))

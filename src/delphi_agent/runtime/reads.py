@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
+from delphi_agent.coordination.base import format_id
 from delphi_agent.errors import BadRequest, NotFound, Unavailable
 from delphi_agent.runtime import events, runs, sessions
 from delphi_agent.runtime.node import Node
@@ -16,12 +17,18 @@ from delphi_agent.store.records import Run, Session
 from delphi_agent.tenancy.identity import Caller
 
 T = TypeVar("T")
-POLL_SECONDS = 0.25
+BAD_CURSOR = "The cursor must be the X-Next-Cursor of an earlier page."
 
 
 class Page(NamedTuple, Generic[T]):
     items: list[T]
     next_cursor: str | None
+
+
+def id_cursor(prefix: str, cursor: str | None) -> str | None:
+    if cursor and not re.fullmatch(f"{prefix}_[0-9a-f]+", cursor):
+        raise BadRequest(BAD_CURSOR)
+    return cursor or None
 
 
 async def list_sessions(
@@ -30,7 +37,7 @@ async def list_sessions(
     before = None
     if cursor:
         if not (parts := re.fullmatch(r"([0-9]{1,15})\.([\w-]{1,128})", cursor)):
-            raise BadRequest("The cursor must be the X-Next-Cursor of an earlier page.")
+            raise BadRequest(BAD_CURSOR)
         before = int(parts[1]), parts[2]
     user = None if node.settings.quota(caller.tenant).share_sessions else caller.user
     found = await node.store.sessions(caller.tenant, user, project, before, limit)
@@ -70,16 +77,16 @@ async def snapshot_at(
 ) -> tuple[str, str | None]:
     """The session's key, and its snapshot now or at an entry."""
     session = await sessions.find(node, caller, session_id)
-    return session.key, (
-        await find_entry(node.store, session, entry_id)
-    ).snapshot if entry_id else session.snapshot
+    if entry_id:
+        return session.key, (await find_entry(node.store, session, entry_id)).snapshot
+    return session.key, session.snapshot
 
 
 async def list_runs(
     node: Node, caller: Caller, session_id: str, cursor: str | None, limit: int
 ) -> Page[RunView]:
     session = await sessions.find(node, caller, session_id)
-    stored = await node.store.runs(session.key, cursor, limit)
+    stored = await node.store.runs(session.key, id_cursor("run", cursor), limit)
     found = [await runs.current(node.store, session, run) for run in stored]
     return Page(
         [await _view(node, session, run) for run in found if run],
@@ -104,8 +111,7 @@ async def get_run(node: Node, caller: Caller, run_id: str, wait: float = 0) -> R
     session, run = await _find_run(node, caller, run_id)
     if wait and not run.state.ended and run.state.status != "WAITING":
         with suppress(Unavailable):
-            newest = await node.coordinator.tail(session.key, 1)
-            cursor = newest[0].id if newest else 0
+            cursor = await node.readers.end_of(session.key)
             follower = Follower(
                 node.readers, session, caller.user, run_id, cursor, midway=True, command="wait"
             )
@@ -131,7 +137,7 @@ async def _logged_ending(node: Node, session: Session, run_id: str) -> str | Non
     with suppress(Unavailable):
         for event in await node.coordinator.tail(session.key, 32):
             if event.run_id == run_id and event.name in events.RUN_ENDINGS:
-                return events.format_id(event.id)
+                return format_id(event.id)
     return None
 
 

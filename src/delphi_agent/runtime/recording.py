@@ -1,6 +1,5 @@
 """The loop's host for a stored conversation: it commits each step before saying it, and meters calls."""
 
-import hashlib
 import time
 from collections.abc import Sequence
 
@@ -11,10 +10,10 @@ from delphi_agent.agent.turn import Stop
 from delphi_agent.llm.messages import Usage
 from delphi_agent.llm.provider import Provider, Request
 from delphi_agent.llm.reply import Reply
-from delphi_agent.runtime.node import Node
+from delphi_agent.runtime.branches import Branch
 from delphi_agent.runtime.owner import Owner
 from delphi_agent.runtime.publisher import Channel
-from delphi_agent.runtime.tree import Path, add_at_head, step_of
+from delphi_agent.runtime.tree import add_at_head, step_of
 from delphi_agent.store.records import Entry, Session
 from delphi_agent.tasks import uninterrupted
 from delphi_agent.telemetry import metrics, tracing
@@ -26,17 +25,6 @@ SUBAGENT_EVENTS = {
     "FAILED": "subagent_failed",
     "ABORTED": "subagent_failed",
 }
-
-
-def cache_scope(tenant: str) -> str:
-    return hashlib.sha256(tenant.encode()).hexdigest()[:32]
-
-
-async def daily_limit_reached(node: Node, tenant: str) -> str | None:
-    limit = node.settings.quota(tenant).daily_token_limit
-    if await node.ledger.tokens_today(tenant) < limit:
-        return None
-    return f"The tenant has used its {limit} tokens for today. The count restarts at 00:00 UTC."
 
 
 def announce(channel: Channel, entry: Entry) -> None:
@@ -53,10 +41,16 @@ def announce(channel: Channel, entry: Entry) -> None:
 
 
 class RecordingHost(Host):
-    def __init__(self, owner: Owner, caller: Caller, channel: Channel, path: Path) -> None:
-        super().__init__(on_event=channel.emit, context=path.context)
+    def __init__(self, owner: Owner, caller: Caller, channel: Channel, branch: Branch) -> None:
+        super().__init__(on_event=channel.emit, context=branch.context)
         self.on_delta = channel.delta
-        self.owner, self.node, self.caller, self.channel, self.path = owner, owner.node, caller, channel, path
+        self.owner, self.node, self.caller, self.channel, self.branch = (
+            owner,
+            owner.node,
+            caller,
+            channel,
+            branch,
+        )
 
     async def record(self, step: Step) -> None:
         await uninterrupted(self._record(step))
@@ -65,15 +59,15 @@ class RecordingHost(Host):
         self.took(await self.owner.commit(lambda session: [self.entry_for(session, step)]))
 
     def entry_for(self, session: Session, step: Step) -> Entry:
-        return add_at_head(session, **self.path.fields_for(step))
+        return add_at_head(session, **self.branch.fields_for(step))
 
     def took(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
-            self.path.add(entry)
+            self.branch.add(entry)
             announce(self.channel, entry)
 
     async def before_model_call(self) -> None:
-        if message := await daily_limit_reached(self.node, self.caller.tenant):
+        if message := await self.node.daily_limit_reached(self.caller.tenant):
             raise Stop("QUOTA_REJECTED", message)
 
     async def stream(self, provider: Provider, request: Request, reply: Reply) -> None:

@@ -29,14 +29,14 @@ async def complete_log(owner: Owner, channel: Channel) -> None:
             if started and event.name in _ABOUT_ENTRIES:
                 said.add(orjson.loads(event.data)["entryId"])
     if not started:
-        return owner.writer.add(resync(channel.members))
+        return owner.writer.add(resync(channel.envelope))
     unsaid = []
     async for entry in walk(node.store, session.key, session.newest, all_branches=True):
         if entry.run_id != run_id or entry.id in said:
             break
         unsaid.append(entry)
     if any(entry.message for entry in unsaid):  # its last deltas, or its tool_started, died with the node
-        owner.writer.add(resync(channel.members))
+        owner.writer.add(resync(channel.envelope))
     for entry in reversed(unsaid):
         announce(channel.of_subagent(entry.subagent_id) if entry.subagent_id else channel, entry)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator, model_validator
 
 from delphi_agent.agent.arguments import check_schema
-from delphi_agent.data import Record, explain, nested_deeper
+from delphi_agent.data import Given, Record, explain, nested_deeper
 from delphi_agent.errors import BadRequest, Forbidden, TooLarge
 from delphi_agent.store.records import Answer, ClientTool
 from delphi_agent.tenancy.identity import Caller
@@ -57,7 +57,7 @@ class Attachment(Record):
     """An image: a file of the workspace, or base64 data."""
 
     path: str | None = None
-    media_type: str | None = None
+    media_type: str | None = None  # the content itself decides
     data: str | None = None
 
     @model_validator(mode="after")
@@ -67,7 +67,7 @@ class Attachment(Record):
         return self
 
 
-class CommandArgs(Record):
+class CommandArgs(Given):
     run_id: Label | None = Field(None, description="abort: the run to stop; by default the active one")
     keep: StrictInt = Field(20, ge=0, description="compact: how many of the newest messages stay")
     entry_id: Label | None = Field(None, description="fork (by default the head) and navigate")
@@ -92,13 +92,10 @@ class NewSession(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, body: Any) -> Any:
+    def _without_blanks(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        body = {k: v for k, v in body.items() if v is not None and not (v == "" and k in _BLANK_IS_ABSENT)}
-        if isinstance(args := body.get("commandArgs"), dict):
-            body["commandArgs"] = {key: value for key, value in args.items() if value is not None}
-        return body
+        return {k: v for k, v in body.items() if v is not None and not (v == "" and k in _BLANK_IS_ABSENT)}
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -137,7 +134,7 @@ class ChatRequest(NewSession):
             raise ValueError("commandArgs.entryId: navigate needs the entry to move to")
         if self.command == "respond" and not self.command_args.responses:
             raise ValueError("commandArgs.responses: respond needs at least one")
-        if any(nested_deeper(answer.result, 64) for answer in self.command_args.responses):
+        if any(nested_deeper(answer.result) for answer in self.command_args.responses):
             raise ValueError("commandArgs.responses: a result is nested too deeply")
         for tool in self.tools:
             if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):

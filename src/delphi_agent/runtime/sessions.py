@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager, suppress
 
 from delphi_agent.data import new_id, now_ms
 from delphi_agent.errors import Conflict, NotFound, Unavailable
-from delphi_agent.runtime import scheduler
+from delphi_agent.runtime import deletion, scheduler
 from delphi_agent.runtime.node import Node
-from delphi_agent.runtime.owner import Fenced, Owner
+from delphi_agent.runtime.owner import Fenced, Owner, lock_lease
 from delphi_agent.runtime.requests import check_session_id
 from delphi_agent.store.records import Session
 from delphi_agent.tenancy.identity import Caller
@@ -73,10 +73,10 @@ async def locked(node: Node, caller: Caller, session_id: str, create: bool = Fal
     finally:
         if owner.session.deleted and not owner.fenced:
             with suppress(Unavailable):  # the sweep finishes it
-                await scheduler.remove_contents(node, owner.session)
+                await deletion.remove_contents(node, owner.session)
         await owner.release()
         if owner.session.queue:
-            await scheduler.hand_on(node, caller.tenant, session_id)
+            await scheduler.hand_on(node, owner.session.lease_name)
 
 
 async def _lock(node: Node, caller: Caller, session_id: str, create: bool) -> Owner:
@@ -86,7 +86,7 @@ async def _lock(node: Node, caller: Caller, session_id: str, create: bool) -> Ow
         if not create and (not session or session.deleted):
             raise not_found(session_id)
         if session and session.deleted:
-            if not await scheduler.purge(node, session):
+            if not await deletion.purge(node, session):
                 await asyncio.sleep(RETRY_SECONDS)
             continue
         if not session:
@@ -96,7 +96,7 @@ async def _lock(node: Node, caller: Caller, session_id: str, create: bool) -> Ow
             raise not_found(session_id)
         elif session.busy:
             raise Conflict("A run is active in this session. Wait for it, or abort it.", "session_busy")
-        owner = await Owner.claim(node, session, caller.user, scheduler.lock_lease(node, session))
+        owner = await Owner.claim(node, session, caller.user, lock_lease(node, session))
         if isinstance(owner, Owner):
             return owner
         await asyncio.sleep(RETRY_SECONDS)

@@ -26,7 +26,7 @@ class Stream(Protocol):
     def close(self) -> None: ...
 
 
-class Said:
+class DirectStream:
     """A stream of events for the caller alone, which may take a while to come."""
 
     run_id: str | None = None
@@ -57,6 +57,11 @@ class Readers:
     def on_events(self, log: str, previous: int, new: Sequence[Event]) -> None:
         for follower in self.by_log.get(log, ()):
             follower.push(previous, new)
+
+    async def end_of(self, log: str) -> int:
+        """The cursor from which only what happens next is read."""
+        newest = await self.coordinator.tail(log, 1)
+        return newest[0].id if newest else 0
 
     def look_again(self, log: str) -> None:
         for follower in self.by_log.get(log, ()):
@@ -210,9 +215,9 @@ class Follower:
         if self.run_id is None:
             session = await store.session(self._namespace, self._session_id)
             if not session or session.deleted or session.key != self.log:
-                self._end(events.said("ack", self._members(), {"command": "delete", "applied": True}))
+                self._end(events.said("ack", self._envelope(), {"command": "delete", "applied": True}))
         elif not (found := await find_run(store, self._namespace, self.run_id)):
-            self._end(events.said("ack", self._members(), {"command": "delete", "applied": True}))
+            self._end(events.said("ack", self._envelope(), {"command": "delete", "applied": True}))
         elif found.state.terminal_event_id or found.state.status == "WAITING":
             cursor = self._cursor
             try:
@@ -230,8 +235,8 @@ class Follower:
     def _end_from_store(self, run: RunState, event_id: int) -> None:
         if not self._closed and not (self._midway and self._gap_at and self._gap_at == self._cursor):
             self._say_resync()
-        name, members, data = events.last_event(self._members(), run)
-        self._end(Event(event_id, name, run.id, members, data))
+        name, envelope, data = events.last_event(self._envelope(), run)
+        self._end(Event(event_id, name, run.id, envelope, data))
 
     async def _tell_waiting(self, run: RunState) -> None:
         if run.id in self._readers.local_runs:
@@ -240,20 +245,22 @@ class Follower:
             newest = await self._readers.coordinator.tail(self.log, PAGE)
             last = next((event for event in newest if event.run_id == run.id), None)
             if not self._asked and not (last and last.name == "input_required"):
-                self._ready.append(events.said("input_required", self._members(), events.input_required(run)))
+                self._ready.append(
+                    events.said("input_required", self._envelope(), events.input_required(run))
+                )
             self._asked = True
         if self._asked and self._command:
             data = {"command": self._command, "applied": True, "status": "WAITING"}
-            self._end(events.said("ack", self._members(), data))
+            self._end(events.said("ack", self._envelope(), data))
 
     def _say_resync(self) -> None:
-        name, members, data = events.resync(self._members())
-        self._ready.append(Event(0, name, "", members, data))
+        name, envelope, data = events.resync(self._envelope())
+        self._ready.append(Event(0, name, "", envelope, data))
 
     def _end(self, last: Event) -> None:
         if not self._closed:
             self._ready.append(last)
             self.close()
 
-    def _members(self) -> bytes:
-        return events.envelope(self._namespace, self._user, self._session_id, self.run_id)
+    def _envelope(self) -> bytes:
+        return events.envelope_of(self._namespace, self._user, self._session_id, self.run_id)

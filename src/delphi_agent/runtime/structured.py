@@ -29,6 +29,6 @@ def parse(schema: dict[str, Any], text: str) -> Any:
         value = parse_json(parts[-2] if len(parts) > 2 else text)
     except ValueError as error:
         raise ValueError(f"it is not JSON ({error})") from None
-    if problem := ("it is nested too deeply" if nested_deeper(value, 64) else problems(schema, value)):
+    if problem := ("it is nested too deeply" if nested_deeper(value) else problems(schema, value)):
         raise ValueError(problem)
     return value

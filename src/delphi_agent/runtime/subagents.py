@@ -48,7 +48,7 @@ class Subagents:
         return await uninterrupted(self._spawn(role, task, ephemeral, seconds))
 
     async def _spawn(self, role: str, task: str, ephemeral: bool, seconds: float) -> SubagentState:
-        node, tenant, limit = self._run.node, self._run.caller.tenant, self._run.quota.max_subagents
+        node, tenant, limit = self._run.node, self._run.caller.tenant, self._run.equipment.quota.max_subagents
         state = SubagentState(subagent_id=new_id("sub"), role=role, status="RUNNING")
         name = f"{tenant}:subagent/{state.subagent_id}"
         slot = Lease(name, state.subagent_id, node.settings.lease_ttl_ms, pool=f"{tenant}/subagents")
@@ -87,16 +87,18 @@ class Subagents:
         run, environment = self._run, self._run.environment
         async with AsyncExitStack() as cleanup:
             if ephemeral:
-                async with environment.workspace.lock:
+                async with environment.workspace.lock:  # a change that is under way belongs in the copy
                     copy = await environment.workspace.scratch_copy()
                 cleanup.push_async_callback(copy.close)
-                environment = run.environment_on(copy)
+                environment = run.equipment.environment_on(copy)
                 cleanup.push_async_callback(environment.close)
             host = SubagentHost(
                 run, state.subagent_id, state.role, run.channel.of_subagent(state.subagent_id), environment
             )
             await host.record(UserMessage.of(task))
-            text = (await loop.run(run.agent_for(host, _BRIEF.format(role=state.role)), host)).text
+            text = (
+                await loop.run(run.equipment.agent(host.offered, _BRIEF.format(role=state.role)), host)
+            ).text
         return text if len(text) <= MAX_SUMMARY_CHARACTERS else f"{text[:MAX_SUMMARY_CHARACTERS]}\n[cut]"
 
     async def _end(self, state: SubagentState, slot: Lease) -> None:

@@ -1,21 +1,15 @@
-"""The session tree: adding entries, walking them, and the model's view of a path."""
+"""The session tree: adding entries, and walking them."""
 
 import re
-from collections import OrderedDict
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
 from random import getrandbits
 from typing import Any
 
-from delphi_agent.agent.context import Context, Step
-from delphi_agent.agent.tokens import estimate
+from delphi_agent.agent.context import Step
 from delphi_agent.data import now_ms
 from delphi_agent.errors import NotFound
 from delphi_agent.store.base import Store
 from delphi_agent.store.records import Entry, Session, seq_of
-
-CACHED_PATHS = 500
-CACHED_BYTES = 32 << 20
 
 
 def add_entry(session: Session, parent_id: str | None, **fields: Any) -> Entry:
@@ -61,82 +55,3 @@ async def walk(store: Store, key: str, start: str | None, all_branches: bool = F
             yield entry
             wanted = entry.previous_id if all_branches else entry.parent_id
         size = min(2 * size, 256)
-
-
-@dataclass
-class Path:
-    """The context at one entry, with the id of each message in it."""
-
-    head: str | None = None
-    snapshot: str | None = None  # as of the head
-    context: Context = field(default_factory=Context)
-    ids: list[str] = field(default_factory=list)
-    size: int = 0  # roughly, in bytes
-
-    def add(self, entry: Entry) -> None:
-        self.head, self.snapshot = entry.id, entry.snapshot
-        if entry.omission and 0 < entry.omission.back <= len(self.ids):
-            del self.ids[-entry.omission.back]
-        if step := step_of(entry):
-            self.context.apply(step)
-        if entry.message:
-            self.ids.append(entry.id)
-            self.size += _size(entry.message)
-        elif entry.compaction:
-            del self.ids[: len(self.ids) - len(self.context.messages)]
-            self.size = sum(map(_size, self.context.visible()))
-
-    def fields_for(self, step: Step) -> dict[str, Any]:
-        if step.role == "compaction":
-            first_kept = self.ids[-step.kept] if step.kept else None
-            return {"type": "compaction", "compaction": step, "first_kept_id": first_kept}
-        if step.role == "omission":
-            return {"type": "omission", "omission": step}
-        return {"type": "message", "message": step}
-
-
-def _size(message: Any) -> int:
-    images = sum(len(block.data) for block in message.content if block.type == "image")
-    return 1500 + 4 * estimate(message) + images
-
-
-class Paths:
-    """Loads paths, and keeps those of recent sessions, so that a turn costs only what it adds."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._cached: OrderedDict[str, Path] = OrderedDict()
-        self._size = 0
-
-    async def take(self, key: str, head: str | None) -> Path:
-        """The caller has the path to itself, until it gives it back."""
-        path = self.forget(key) or Path()
-        newer: list[Entry] = []
-        oldest_needed = None
-        if path.head == head:
-            return path
-        async for entry in walk(self._store, key, head):
-            newer.append(entry)
-            if path.head and entry.parent_id == path.head:
-                break
-            if entry.compaction and not oldest_needed:
-                oldest_needed = entry.first_kept_id or entry.id
-            if entry.id == oldest_needed:
-                break
-        if not newer or newer[-1].parent_id != path.head:
-            path = Path()
-        for entry in reversed(newer):
-            path.add(entry)
-        return path
-
-    def give_back(self, key: str, path: Path) -> None:
-        self.forget(key)
-        self._cached[key] = path
-        self._size += path.size
-        while len(self._cached) > CACHED_PATHS or self._size > CACHED_BYTES:
-            self.forget(next(iter(self._cached)))
-
-    def forget(self, key: str) -> Path | None:
-        if path := self._cached.pop(key, None):
-            self._size -= path.size
-        return path

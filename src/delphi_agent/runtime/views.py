@@ -47,7 +47,7 @@ class SessionView(Record):
             model_id=options.model_id,
             forked_from=session.forked_from,
             head_entry_id=session.head,
-            active_run_id=session.active.id if session.active else None,
+            active_run_id=session.active_id,
             queued_run_ids=[run.id for run in session.queue],
             created_at=iso(session.created_at),
             updated_at=iso(session.updated_at),

@@ -97,6 +97,10 @@ class DelphiApp(FastAPI):
         if scope["type"] == "http":
             if not self._opened:  # Starlette runs no lifespan for an app that is mounted
                 await self._open()
+            if query := scope["query_string"]:  # an empty parameter, as in ?limit=, counts as absent
+                scope["query_string"] = b"&".join(
+                    part for part in query.split(b"&") if part.partition(b"=")[2]
+                )
             if not self.identity.allows_host(scope):
                 refusal = Forbidden("Without PI_AUTH this server answers only as localhost. Set PI_AUTH.")
                 return await errors.response_for(refusal)(scope, receive, send)

@@ -6,7 +6,7 @@ import orjson
 from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.responses import JSONResponse
 
-from delphi_agent.errors import Conflict, RateLimited
+from delphi_agent.errors import refusal
 from delphi_agent.runtime import chat, reads
 from delphi_agent.runtime.requests import ChatRequest, parse
 from delphi_agent.runtime.streams import Stream
@@ -62,8 +62,7 @@ async def start_run(request: Request, node: TheNode, caller: Who) -> RunView | R
     data = orjson.loads(events[-1].data)
     if events[-1].name == "ack":
         return JSONResponse(data)
-    refusal = Conflict if data["reason"] in ("SESSION_BUSY", "QUEUE_FULL") else RateLimited
-    raise refusal(data["message"], data["reason"].lower())
+    raise refusal(data["reason"], data["message"])
 
 
 @router.get("/runs/{run_id}")

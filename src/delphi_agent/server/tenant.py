@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Response
 
 from delphi_agent.data import iso
 from delphi_agent.errors import BadRequest
-from delphi_agent.runtime.reads import Page
+from delphi_agent.runtime.reads import Page, id_cursor
 from delphi_agent.runtime.views import AuditView, Me, UsageView
 from delphi_agent.server.identity import Admin, TheNode, Who
 from delphi_agent.server.wire import Cursor, Limit, Paged, items_of
@@ -39,7 +39,9 @@ async def list_audit(
     """Newest first."""
     first, last = _period(start, to)
     await node.ledger.flush()
-    rows = await node.store.audit(caller.tenant, _ms(first) if first else 0, _ms(last) + 1, cursor, limit)
+    rows = await node.store.audit(
+        caller.tenant, _ms(first) if first else 0, _ms(last) + 1, id_cursor("audit", cursor), limit
+    )
     views = [AuditView.model_validate({**vars(row), "timestamp": iso(row.timestamp)}) for row in rows]
     return items_of(Page(views, rows[-1].id if len(rows) == limit else None), response)
 

@@ -72,6 +72,11 @@ async def body_of(request: Request) -> AsyncIterator[bytes]:
 
 
 async def read_json(request: Request) -> Any:
+    # A page of another site can send any other type without a preflight, and with the user's cookies.
+    if "origin" in request.headers and not request.headers.get("content-type", "").startswith(
+        "application/json"
+    ):
+        raise BadRequest("Send the header Content-Type: application/json.")
     check_length(request, MAX_BODY_BYTES, "the JSON limit")
     body = bytearray()
     async for chunk in request.stream():

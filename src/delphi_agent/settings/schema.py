@@ -179,7 +179,7 @@ class AgentSettings(Part):
 class Defaults(Part):
     provider: str | None = None
     model_id: str | None = None
-    agent: str | None = None  # for a new session that names none
+    agent: str | None = None  # for sessions that name none
 
 
 class Resources(Part):

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from delphi_agent.agent.context import Compaction, Omission
-from delphi_agent.data import Record
+from delphi_agent.data import Given, Record
 from delphi_agent.llm.messages import Message, Usage, UserMessage
 
 Status = Literal["ACCEPTED", "QUEUED", "RUNNING", "WAITING", "COMPLETED", "FAILED", "ABORTED"]
@@ -40,7 +40,7 @@ class Options(Record):
     model_id: str | None = None
 
 
-class ClientTool(Record):
+class ClientTool(Given):
     """A tool that the caller runs."""
 
     name: str
@@ -63,7 +63,7 @@ class PendingInput(Record):
     expires_at: str = ""
 
 
-class Answer(Record):
+class Answer(Given):
     tool_call_id: str
     decision: Literal["allow", "deny"] | None = None
     message: str | None = None
@@ -135,12 +135,15 @@ class Session(Record):
     endings: list[RunState] = Field(default_factory=list)  # the outbox
     # What recent commands answered, by request id, so that a retry gets the same answer and does nothing.
     applied: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    deleted: bool = False
+    deleted: bool = False  # also while it is being made, so that one left half made is swept away
 
     @property
-    def name(self) -> str:
-        """Unique among all tenants' sessions. Its lease goes by this."""
-        return f"{self.namespace}:{self.id}"
+    def lease_name(self) -> str:
+        return lease_name(self.namespace, self.id)
+
+    @property
+    def active_id(self) -> str | None:
+        return self.active.id if self.active else None
 
     @property
     def busy(self) -> bool:
@@ -159,6 +162,11 @@ class Session(Record):
     def open_run(self, run_id: str) -> RunState | None:
         runs = (self.active, *self.queue, *self.endings)
         return next((run for run in runs if run and run.id == run_id), None)
+
+
+def lease_name(namespace: str, session_id: str) -> str:
+    """Unique among all tenants' sessions."""
+    return f"{namespace}:{session_id}"
 
 
 class SubagentState(Record):

@@ -39,10 +39,13 @@ class Ledger:
         self._usage: list[UsageRow] = []
         self._totals: dict[str, _Total] = {}
 
-    def audit(self, caller: Caller, session_id: str | None, action: str, **details: Any) -> None:
+    def audit(
+        self, caller: Caller, session_id: str | None, action: str, once: str = "", **details: Any
+    ) -> None:
+        """Of several rows with the same `once`, an id of something else, the store keeps the first."""
         self._audit.append(
             AuditRow(
-                id=new_id("audit"),
+                id=f"audit_{once.partition('_')[2]}" if once else new_id("audit"),
                 namespace=caller.tenant,
                 user_id=caller.user,
                 session_id=session_id,

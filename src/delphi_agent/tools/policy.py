@@ -107,10 +107,8 @@ def _limited(inner: Handler) -> Handler:
             output = await inner(call, context)
         except (Denied, SnapshotError):
             raise
-        except ToolError as error:
-            output = Output(str(error), is_error=True)
         except Exception as error:
-            output = Output(f"The tool failed with {error!r}", is_error=True)
+            output = Output.of_error(error)
         raw = output.text.encode(errors="replace")
         output.text = raw.decode()
         # The margin leaves room for the notes of tools that cut their own output.

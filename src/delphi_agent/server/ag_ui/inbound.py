@@ -16,7 +16,7 @@ from delphi_agent.llm.messages import Message
 from delphi_agent.runtime import chat, events, inputs, sessions
 from delphi_agent.runtime.node import Node
 from delphi_agent.runtime.requests import ChatRequest, check_session_id, parse
-from delphi_agent.runtime.streams import Said, Stream
+from delphi_agent.runtime.streams import DirectStream, Stream
 from delphi_agent.runtime.tree import walk
 from delphi_agent.server.ag_ui.messages import attachments_of, conversation, text_of, transcript
 from delphi_agent.store.records import Answer, RunState, Session
@@ -64,7 +64,7 @@ class Turn:
             return await self._respond([_decision(entry) for entry in resume])
         if waiting or resume:  # asks again, or lets the client forget interrupts that are gone
             pending = [request.model_dump() for request in waiting.pending_inputs] if waiting else []
-            return Said([events.said("ack", b"", {"pendingInputs": pending})])
+            return DirectStream([events.said("ack", b"", {"pendingInputs": pending})])
         if not session:
             raise BadRequest("messages: there is no new user message to answer.")
         return await self._run({"command": "continue"})
