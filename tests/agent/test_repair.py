@@ -134,3 +134,12 @@ def test_any_history_becomes_one_that_providers_accept(history):
         # A longer history starts the same, or the prompt cache would be lost.
         assert repair([*history, GO, reply(call("a"))], model)[: len(repaired)] == repaired
     assert [message.model_dump() for message in history] == before
+
+
+def test_only_the_newest_images_that_fit_a_request_are_sent():
+    model = Model(id="m", provider="p", api="anthropic-messages", images=True)
+    image = Image(media_type="image/png", data="A" * (6 << 20))
+    history = [UserMessage(content=[Text(text=f"look {n}"), image]) for n in range(5)]
+    sent = repair(history, model)
+    assert [message.content[1].type for message in sent] == ["text", "text", "image", "image", "image"]
+    assert sent[0].text == "look 0(An image is left out here.)"

@@ -172,9 +172,9 @@ def test_a_key_belongs_to_one_tenant_and_user(node, llm):
 def test_a_refusal_does_not_use_up_a_key(session):
     run, headers = busy(session), key()
     assert error(session.post(headers, prompt="hi", modelId="absent"))[0] == 400
-    assert session.say("hi", headers=headers).last["reason"] == "SESSION_BUSY"
+    assert session.run({"text": "now"}, headers=headers).last["reason"] == "SESSION_BUSY"
     stop(session, run)
-    assert session.run({"text": "other"}, headers=headers).answer == "other"
+    assert session.run({"text": "now"}, headers=headers).answer == "now"
 
 
 def test_a_repeat_is_not_rate_limited(furnished):

@@ -177,3 +177,16 @@ def test_lists_have_their_documented_order(full):
     entries = full.get(url(full, "/entries"))
     assert [entry["parentId"] for entry in entries] == [None, *(entry["id"] for entry in entries[:-1])]
     assert full.get(url(full, "/entries"), limit=2) == entries[-2:]
+
+
+def test_a_page_of_large_entries_ends_early_and_the_cursor_goes_on(session):
+    texts = [f"{n} " + "x" * 4_000_000 for n in range(6)]
+    for text in texts:
+        assert session.say(text, modelId="tiny").last["failureType"] == "CONTEXT_OVERFLOW"
+    pages, cursor = [], None
+    while cursor or not pages:
+        response = session.http.get(f"/api/sessions/{session.id}/entries", params={"cursor": cursor})
+        pages.insert(0, [entry["text"] for entry in response.json() if entry["role"] == "user"])
+        cursor = response.headers.get("x-next-cursor")
+    assert len(pages) == 2
+    assert [text for page in pages for text in page] == texts

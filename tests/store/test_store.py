@@ -129,6 +129,13 @@ async def test_entries_page_by_number_and_may_share_one(store):
     assert await store.entries(session.key, 11, 0) == []
 
 
+async def test_a_page_of_entries_is_bounded_in_size_but_never_parts_a_number(store):
+    session, large = a_session(), "x" * 3_000_000
+    entries = [an_entry(seq, large) for seq in (1, 2, 3)] + [an_entry(2, large, suffix="b")]
+    await store.commit(Write(session, entries=entries))
+    assert ids(await store.entries(session.key, 3, 100)) == ["3-a", "2-b", "2-a"]
+
+
 async def test_runs_are_added_once_replaced_only_if_there_and_paged(store):
     session = a_session()
     await store.commit(Write(session, new_runs=[a_run(session, f"run-{n}") for n in range(5)]))

@@ -16,6 +16,7 @@ from delphi_agent.llm.messages import (
 )
 from delphi_agent.llm.models import Model
 
+MAX_IMAGE_BYTES = 20 << 20  # in one request, as base64
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _OPENAI_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -43,7 +44,19 @@ def repair(messages: Iterable[Message], model: Model) -> list[Message]:
     repaired += _answers(calls, results, model)
     if repaired and repaired[0].role == "assistant":
         repaired.insert(0, UserMessage.of("(The start of this conversation is left out.)"))
+    _drop_old_images(repaired)
     return repaired
+
+
+def _drop_old_images(messages: list[Message]) -> None:
+    """An image counts few tokens but many bytes, and providers limit a request's bytes too."""
+    room = MAX_IMAGE_BYTES
+    for index in range(len(messages) - 1, -1, -1):
+        message = messages[index]
+        if message.role != "assistant" and (len(message.content) > 1 or message.content[0].type == "image"):
+            room -= sum(len(block.data) for block in message.content if block.type == "image")
+            if room < 0:
+                messages[index] = message.model_copy(update={"content": _inputs(message.content, False, "")})
 
 
 class _Replies:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from delphi_agent.agent.context import Context, Step
-from delphi_agent.agent.tokens import estimate
-from delphi_agent.runtime.tree import step_of, walk
+from delphi_agent.runtime.tree import size_of, step_of, walk
 from delphi_agent.store.base import Store
 from delphi_agent.store.records import Entry
 
@@ -32,10 +31,10 @@ class Branch:
             self.context.apply(step)
         if entry.message:
             self.ids.append(entry.id)
-            self.size += _size(entry.message)
+            self.size += size_of(entry.message)
         elif entry.compaction:
             del self.ids[: len(self.ids) - len(self.context.messages)]
-            self.size = sum(map(_size, self.context.visible()))
+            self.size = sum(map(size_of, self.context.visible()))
 
     def fields_for(self, step: Step) -> dict[str, Any]:
         if step.role == "compaction":
@@ -44,11 +43,6 @@ class Branch:
         if step.role == "omission":
             return {"type": "omission", "omission": step}
         return {"type": "message", "message": step}
-
-
-def _size(message: Any) -> int:
-    images = sum(len(block.data) for block in message.content if block.type == "image")
-    return 1500 + 4 * estimate(message) + images
 
 
 class Branches:

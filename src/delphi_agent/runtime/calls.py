@@ -28,7 +28,6 @@ class Call:
     session_id: str
     keyed: bool = False  # it has an Idempotency-Key
     repeat: bool = False
-    refused: bool = False
     _counted: bool = False
 
     def audit(self, action: str, **details: Any) -> None:
@@ -53,7 +52,6 @@ class Call:
         return DirectStream([self.say("quota_rejected", {"reason": reason, "message": message})])
 
     def _note_refusal(self, reason: str) -> None:
-        self.refused = True
         self.audit("refused", reason=reason)
         metrics.REFUSALS.labels(reason).inc()
 

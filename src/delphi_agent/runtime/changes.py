@@ -43,7 +43,7 @@ async def files(
             return [add_at_head(session, type="files", files=change.result.changed)]
 
         [change.entry] = await owner.commit(commit)
-    node.ledger.audit(caller, session_id, action, files=change.result.changed)
+    node.ledger.audit(caller, session_id, action, files=[path[:256] for path in change.result.changed])
 
 
 async def create(node: Node, caller: Caller, request: NewSession) -> Session:

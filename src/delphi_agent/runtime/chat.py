@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from delphi_agent.data import digest, new_id, now_ms
-from delphi_agent.errors import BadRequest, Conflict, DelphiError, Unavailable
+from delphi_agent.errors import BadRequest, Conflict, TooLarge, Unavailable
 from delphi_agent.runtime import admission, control, history, sessions
 from delphi_agent.runtime.calls import Call
 from delphi_agent.runtime.node import Node
@@ -52,14 +52,13 @@ async def _handle_once(call: Call, idempotency_key: str) -> Stream:
             if again := call.answer_again(session):  # without its lock, since it may be busy by now
                 return again
         return await _HANDLERS[call.request.command](call)
-    except DelphiError as error:
-        # After an outage the request may have been stored, and only the key can tell a retry so.
-        call.refused = error.code != "unavailable"
-        raise
-    finally:
-        if call.refused and not call.repeat:
+    except (BadRequest, TooLarge):
+        # The caller may mend the body and use the key again. After any other refusal the key stays, since a
+        # repeat of this request may have been admitted meanwhile.
+        if not call.repeat:
             with suppress(Unavailable):
                 await call.node.store.drop_receipt(key)
+        raise
 
 
 async def _adopt_key(call: Call, key: str) -> str:

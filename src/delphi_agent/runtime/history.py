@@ -14,10 +14,10 @@ from delphi_agent.runtime.owner import Owner
 from delphi_agent.runtime.publisher import Channel
 from delphi_agent.runtime.recording import RecordingHost
 from delphi_agent.runtime.streams import DirectStream, Stream
-from delphi_agent.runtime.tree import find_entry, walk
+from delphi_agent.runtime.tree import find_entry, size_of, walk
 from delphi_agent.store.records import Entry, Session
 
-COPIED_AT_ONCE = 500
+COPIED_AT_ONCE = 1 << 20  # bytes of entries
 
 
 async def compact(call: Call) -> Stream:
@@ -94,13 +94,16 @@ async def _copy(call: Call, source: Session, target: Entry | None, copy: Owner) 
     snapshot = target.snapshot if target else source.snapshot
     snapshots = {snapshot}
     page: list[Entry] = []
+    size = 0
     async for entry in walk(call.node.store, source.key, target.id if target else None):
         entry.previous_id = entry.parent_id
         snapshots.add(entry.snapshot)
         page.append(entry)
-        if len(page) == COPIED_AT_ONCE:
+        size += size_of(entry.message)
+        if size > COPIED_AT_ONCE:
             await copy.commit(lambda session: page)
             page.clear()
+            size = 0
     await call.node.workspaces.copy(source.key, copy.session.key, filter(None, snapshots))
 
     def finish(session: Session) -> list[Entry]:

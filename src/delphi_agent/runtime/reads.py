@@ -11,12 +11,13 @@ from delphi_agent.errors import BadRequest, NotFound, Unavailable
 from delphi_agent.runtime import events, runs, sessions
 from delphi_agent.runtime.node import Node
 from delphi_agent.runtime.streams import Follower
-from delphi_agent.runtime.tree import find_entry, walk
+from delphi_agent.runtime.tree import find_entry, size_of, walk
 from delphi_agent.runtime.views import EntryView, RunView, SessionView
 from delphi_agent.store.records import Run, Session
 from delphi_agent.tenancy.identity import Caller
 
 T = TypeVar("T")
+MAX_PAGE_BYTES = 16 << 20
 BAD_CURSOR = "The cursor must be the X-Next-Cursor of an earlier page."
 
 
@@ -62,10 +63,12 @@ async def list_entries(
         last = await find_entry(node.store, session, cursor)
         start = last.previous_id if everything else last.parent_id
     found: list[EntryView] = []
+    size = 0
     async for entry in walk(node.store, session.key, start, everything):
         if entry.subagent_id == subagent_id:
-            if len(found) == limit:
+            if len(found) == limit or size > MAX_PAGE_BYTES:
                 return Page(found[::-1], found[-1].id)
+            size += size_of(entry.message)
             found.append(EntryView.of(entry))
             if entry.subagent and entry.subagent.status == "RUNNING":
                 break  # its first entry

@@ -6,8 +6,10 @@ from random import getrandbits
 from typing import Any
 
 from delphi_agent.agent.context import Step
+from delphi_agent.agent.tokens import estimate
 from delphi_agent.data import now_ms
 from delphi_agent.errors import NotFound
+from delphi_agent.llm.messages import Message
 from delphi_agent.store.base import Store
 from delphi_agent.store.records import Entry, Session, seq_of
 
@@ -35,6 +37,13 @@ def add_at_head(session: Session, **fields: Any) -> Entry:
 
 def step_of(entry: Entry) -> Step | None:
     return entry.message or entry.compaction or entry.omission
+
+
+def size_of(message: Message | None) -> int:
+    """Roughly, in bytes."""
+    if not message:
+        return 1500
+    return 1500 + 4 * estimate(message) + sum(len(b.data) for b in message.content if b.type == "image")
 
 
 async def find_entry(store: Store, session: Session, entry_id: str) -> Entry:

@@ -1,5 +1,6 @@
 """The caller's own identity, and the tenant's audit log and usage."""
 
+import re
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal
 
@@ -7,10 +8,10 @@ from fastapi import APIRouter, Query, Response
 
 from delphi_agent.data import iso
 from delphi_agent.errors import BadRequest
-from delphi_agent.runtime.reads import Page, id_cursor
+from delphi_agent.runtime.reads import BAD_CURSOR, Page, id_cursor
 from delphi_agent.runtime.views import AuditView, Me, UsageView
 from delphi_agent.server.identity import Admin, TheNode, Who
-from delphi_agent.server.wire import Cursor, Limit, Paged, items_of
+from delphi_agent.server.wire import Cursor, Limit, items_of
 from delphi_agent.store.records import UsageRow
 from delphi_agent.tenancy.ledger import today
 
@@ -50,19 +51,28 @@ async def list_audit(
 async def list_usage(
     node: TheNode,
     caller: Admin,
-    page: Paged,
+    response: Response,
     start: From = None,
     to: To = None,
     by: Annotated[Literal["user", "model", "user,model"] | None, Query(description="Splits each day")] = None,
+    cursor: Cursor = None,
+    limit: Limit = 10_000,
 ) -> list[UsageView]:
     """A row for each UTC day with any use, oldest first."""
     first, last = _period(start, to)
     groups = [_GROUPS[name] for name in by.split(",")] if by else []
+    day, skip = first.date().isoformat() if first else "", 0
+    if cursor:  # a day, and how many of its rows have been given
+        if not (parts := re.fullmatch(r"([0-9-]{10})\.([0-9]{1,9})", cursor)):
+            raise BadRequest(BAD_CURSOR)
+        day, skip = parts[1], int(parts[2])
     await node.ledger.flush()
-    rows = await node.store.usage(
-        caller.tenant, first.date().isoformat() if first else "", last.date().isoformat(), groups
-    )
-    return [UsageView.of(row) for row in page(rows)]
+    rows = await node.store.usage(caller.tenant, day, last.date().isoformat(), groups, skip, limit + 1)
+    following = None
+    if len(rows) > limit:
+        date = rows.pop().date
+        following = f"{date}.{sum(row.date == date for row in rows) + (skip if date == day else 0)}"
+    return items_of(Page([UsageView.of(row) for row in rows], following), response)
 
 
 @router.get("/usage/today")

@@ -64,7 +64,7 @@ class Store(Protocol):
         """Removes the entries and runs under the session's key, and last the session if it has that key."""
 
     async def entries(self, session_key: str, up_to: int, limit: int) -> list[Entry]:
-        """By seq descending, from `up_to` down. Several rows may share a seq."""
+        """By seq descending, from `up_to` down. Rows may share a seq. Large ones make a short page."""
 
     async def run(self, run_id: str) -> Run | None: ...
 

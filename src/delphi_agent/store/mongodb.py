@@ -20,6 +20,7 @@ from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Se
 from delphi_agent.store.rows import (
     COUNTS,
     FORMAT,
+    PAGE_SIZE,
     PATIENCE,
     SLICE,
     R,
@@ -292,7 +293,17 @@ class MongoStore:
 
     async def entries(self, session_key: str, up_to: int, limit: int) -> list[Entry]:
         where = {"session_key": session_key, "seq": {"$lte": int64(up_to)}}
-        return await self._page(Entry, "entries", where, ["seq", "id"], limit)
+        sort = [("seq", pymongo.DESCENDING), ("id", pymongo.DESCENDING)]
+        bodies: list[str] = []
+        size, seq = 0, None
+        with reaching():
+            async with self._db.entries.find(where, sort=sort, limit=int64(limit)) as found:
+                async for document in found:
+                    if size >= PAGE_SIZE and document["seq"] != seq:
+                        break
+                    bodies.append(document["body"])
+                    size, seq = size + len(document["body"]), document["seq"]
+        return await decode(Entry, bodies[:limit])
 
     async def run(self, run_id: str) -> Run | None:
         return await self._one(Run, "runs", {"_id": run_id})

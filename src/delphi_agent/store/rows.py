@@ -17,6 +17,7 @@ R = TypeVar("R", bound=Record)
 FORMAT = 1
 PATIENCE = 5.0  # seconds that a call waits for its database
 SLICE = 200  # rows handled at a stretch
+PAGE_SIZE = 4 << 20  # characters of entries after which a page of them ends
 COUNTS = (
     "input_tokens",
     "output_tokens",

@@ -1,6 +1,6 @@
 """The SQLite store's tables and queries."""
 
-from delphi_agent.store.rows import COUNTS, FORMAT, SLICE
+from delphi_agent.store.rows import COUNTS, FORMAT, PAGE_SIZE, SLICE
 
 SCHEMA = f"""
 CREATE TABLE meta (store_id TEXT NOT NULL);
@@ -17,7 +17,9 @@ CREATE INDEX sessions_of_user ON sessions (namespace, user_id, updated_at, id);
 CREATE INDEX sessions_of_project ON sessions (namespace, project_key, updated_at, id)
     WHERE project_key IS NOT NULL;
 
-CREATE TABLE entries (session_key TEXT, seq INTEGER, id TEXT, body TEXT, UNIQUE (session_key, seq, id));
+CREATE TABLE entries (
+    session_key TEXT, seq INTEGER, id TEXT, size INTEGER, body TEXT, UNIQUE (session_key, seq, id)
+);
 
 CREATE TABLE runs (id TEXT UNIQUE, session_key TEXT, body TEXT);
 CREATE INDEX runs_of_session ON runs (session_key, id);
@@ -68,8 +70,17 @@ def sessions(by_user: bool, by_project: bool) -> str:
         ORDER BY updated_at DESC, id DESC LIMIT :limit"""
 
 
-PUT_ENTRY = "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)"
-ENTRIES = "SELECT body FROM entries WHERE session_key = ? AND seq <= ? ORDER BY seq DESC, id DESC LIMIT ?"
+PUT_ENTRY = "INSERT OR REPLACE INTO entries VALUES (?1, ?2, ?3, length(?4), ?4)"
+# A page ends at its number of rows, or at the row that takes it past its size. Other bodies are not read.
+ENTRIES = f"""
+    SELECT (SELECT body FROM entries WHERE rowid = place) AS body FROM (
+        SELECT place, total(size) OVER (ORDER BY seq DESC GROUPS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
+            AS ahead
+        FROM (
+            SELECT rowid AS place, seq, size FROM entries WHERE session_key = ?1 AND seq <= ?2
+            ORDER BY seq DESC, id DESC LIMIT ?3
+        )
+    ) WHERE ahead < {PAGE_SIZE} LIMIT ?3"""
 DROP_SOME_ENTRIES = f"""
     DELETE FROM entries WHERE rowid IN (SELECT rowid FROM entries WHERE session_key = ? LIMIT {SLICE})"""
 

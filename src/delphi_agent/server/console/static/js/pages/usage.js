@@ -1,4 +1,4 @@
-import { get } from "../api.js";
+import { getPage } from "../api.js";
 import { h } from "../dom.js";
 import { day, DAY_MS } from "../format.js";
 import { table } from "../widgets.js";
@@ -23,7 +23,11 @@ export function usagePage(shell) {
 async function render(days) {
   const dateOf = (_, n) => new Date(Date.now() - (days - 1 - n) * DAY_MS).toISOString().slice(0, 10);
   const dates = Array.from({ length: days }, dateOf);
-  const rows = await get("api/usage", { from: dates[0], by: "user,model" });
+  let rows = [];
+  for (let cursor = ""; cursor !== null; ) {
+    const page = await getPage("api/usage", { from: dates[0], by: "user,model", cursor });
+    [rows, cursor] = [rows.concat(page.items), page.next];
+  }
   const measures = Object.keys(MEASURES).filter((measure) => measure !== "cost" || sum(rows, "cost"));
   const figure = (group, measure) =>
     sum(group, measure).toLocaleString(undefined, { maximumFractionDigits: 4 });
