@@ -5,8 +5,8 @@ in between, it is made again.
 """
 
 import asyncio
-import time
 from contextlib import suppress
+from typing import Literal
 
 from delphi_agent.coordination.base import Event
 from delphi_agent.data import now_ms
@@ -24,18 +24,18 @@ BUSY = "The session is busy. Wait for its run, or send a queueMode such as FOLLO
 
 
 async def admit(call: Call) -> Stream:
-    node, deadline = call.node, time.monotonic() + PATIENCE_SECONDS
-    input = None
+    node, input = call.node, None
+    waited = 0.0  # counted, not timed, so that a slow store does not make an idle session look busy
     while True:
         session = await node.store.session(call.caller.tenant, call.session_id)
-        impatient = time.monotonic() > deadline
+        impatient = waited > PATIENCE_SECONDS
         if (not session or session.deleted) and call.request.command:
             raise sessions.not_found(call.session_id)
         if session and session.deleted:
             if impatient:
                 return call.refuse("SESSION_BUSY", "The session is being made or removed. Try again.")
             if not await deletion.purge(node, session):
-                await asyncio.sleep(sessions.RETRY_SECONDS)
+                waited += await _pause()
             continue
         if session and not sessions.may_see(node, call.caller, session):
             raise sessions.not_found(call.session_id)
@@ -44,7 +44,7 @@ async def admit(call: Call) -> Stream:
         if not (session and session.busy and call.request.queue_mode == "STEER"):
             node.refuse_if_draining()
         session = session or sessions.new(call.caller, call.session_id, call.request.project_key)
-        stream = None
+        stream: Stream | Literal["busy"] | None = None
         try:
             if not session.version:
                 await sessions.inherit_files(node, session)
@@ -52,15 +52,23 @@ async def admit(call: Call) -> Stream:
             if session.busy or (impatient and session.version):
                 stream = await _while_busy(call, session, input)
             else:
-                stream = await _start(call, session, input, impatient)
+                stream = await _start(call, session, input)
         except Unavailable:
             session.snapshot = None  # it may have been stored, so its files stay
             raise
         finally:
             if not session.version and session.snapshot:
                 await node.workspaces.delete(session.key)
-        if stream:
+        if stream == "busy":
+            if impatient:
+                return call.refuse("SESSION_BUSY", BUSY)
+            waited += await _pause()
+        elif stream:
             return stream
+
+
+async def _pause() -> float:
+    return await asyncio.sleep(sessions.RETRY_SECONDS, sessions.RETRY_SECONDS)
 
 
 async def _attach(call: Call, session: Session) -> Stream | None:
@@ -72,7 +80,7 @@ async def _attach(call: Call, session: Session) -> Stream | None:
     return None
 
 
-async def _start(call: Call, session: Session, input: RunInput, impatient: bool) -> Stream | None:
+async def _start(call: Call, session: Session, input: RunInput) -> Stream | Literal["busy"] | None:
     node = call.node
     if not input.message and not session.steers:
         branch = await node.branches.take(session.key, session.head)
@@ -89,11 +97,7 @@ async def _start(call: Call, session: Session, input: RunInput, impatient: bool)
     if outcome == "full":
         limit = node.settings.quota(session.namespace).max_concurrent_sessions
         return call.refuse("CONCURRENT_SESSIONS", f"The tenant has {limit} runs at work, which is its limit.")
-    if outcome == "busy":
-        if impatient:
-            return call.refuse("SESSION_BUSY", BUSY)
-        await asyncio.sleep(sessions.RETRY_SECONDS)
-    return None
+    return outcome if outcome == "busy" else None
 
 
 async def _while_busy(call: Call, session: Session, input: RunInput) -> Stream | None:
