@@ -11,8 +11,11 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
-    """Finishes `work` even if the caller is cancelled meanwhile, and passes the cancellation on after it."""
+async def uninterrupted(work: Coroutine[Any, Any, T], then: Callable[[T], None] | None = None) -> T:
+    """Finishes `work` even if the caller is cancelled meanwhile, and passes the cancellation on after it.
+
+    `then` gets the result either way, in the caller's own task.
+    """
     task = asyncio.create_task(work)
     cancelled = None
     while not task.done():
@@ -22,6 +25,8 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
             cancelled = error
         except Exception:
             break
+    if then and not task.exception():
+        then(task.result())
     if cancelled:
         raise cancelled from task.exception() or cancelled.__cause__
     return task.result()

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from delphi_agent.agent.repair import repair
+from delphi_agent.agent.repair import Repairer
 from delphi_agent.llm import anthropic, openai
 from delphi_agent.llm.messages import (
     AssistantMessage,
@@ -22,6 +22,10 @@ CLAUDE = Model(id="claude", provider="p", api="anthropic-messages", images=True)
 GPT = Model(id="gpt", provider="p", api="openai-completions")
 IMAGE = Image(media_type="image/png", data="QQ==")
 GO = UserMessage.of("go")
+
+
+def repair(messages, model):
+    return Repairer(model).repair(messages)
 
 
 def reply(*content, by=CLAUDE, stop="stop"):
@@ -134,6 +138,15 @@ def test_any_history_becomes_one_that_providers_accept(history):
         # A longer history starts the same, or the prompt cache would be lost.
         assert repair([*history, GO, reply(call("a"))], model)[: len(repaired)] == repaired
     assert [message.model_dump() for message in history] == before
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.lists(messages, max_size=10), st.integers(0, 9))
+def test_repairing_a_history_as_it_changes_equals_repairing_it_whole(history, gone):
+    repairer = Repairer(CLAUDE)
+    versions = [history[:length] for length in range(len(history) + 1)]
+    for version in [*versions, history[:gone] + history[gone + 1 :], history[gone:]]:
+        assert repairer.repair(version) == repair(version, CLAUDE)
 
 
 def test_only_the_newest_images_that_fit_a_request_are_sent():

@@ -5,8 +5,10 @@ from typing import Literal
 
 from pydantic import Field
 
+from delphi_agent.agent.repair import Repairer
 from delphi_agent.data import Record
 from delphi_agent.llm.messages import AssistantMessage, Message, ToolCall, UserMessage
+from delphi_agent.llm.models import Model
 
 
 class Summary(Record):
@@ -50,6 +52,7 @@ class Context:
     messages: list[Message] = field(default_factory=list)
     measured_from: int = 0  # the usage of a reply before this index describes a context that is gone
     reply_due: bool = False  # as of the summary
+    _repairer: Repairer | None = field(default=None, compare=False, repr=False)
 
     def apply(self, step: Step) -> None:
         if step.role == "compaction":
@@ -65,6 +68,12 @@ class Context:
             self.measured_from = len(self.messages)
         else:
             self.messages.append(step)
+
+    def repaired(self, model: Model) -> list[Message]:
+        """What is sent to this model."""
+        if not self._repairer or self._repairer.model is not model:
+            self._repairer = Repairer(model)
+        return self._repairer.repair(self.visible())
 
     def visible(self) -> list[Message]:
         return [self.summary.as_message(), *self.messages] if self.summary else self.messages

@@ -1,5 +1,6 @@
 """Derives from the stored history a list of messages that the model's provider will accept."""
 
+import copy
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
@@ -22,30 +23,62 @@ _OPENAI_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
-def repair(messages: Iterable[Message], model: Model) -> list[Message]:
-    """Changes no message, and copies only those that the model must see differently."""
-    repaired: list[Message] = []
-    replies = _Replies(model)
-    calls: list[tuple[str, ToolCall]] = []  # of the latest reply: the stored id, and the call as it is sent
-    results: dict[str, ToolResult] = {}
-    for message in messages:
-        if message.role == "tool":
+class Repairer:
+    """Repairs one history again and again as it grows, at the cost of what was added.
+
+    It changes no message, and copies only those that the model must see differently.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._forget()
+
+    def _forget(self) -> None:
+        self._source: list[Message] = []
+        self._repaired: list[Message] = []
+        self._replies = _Replies(self.model)
+        self._has_images = False
+
+    def repair(self, messages: Sequence[Message]) -> list[Message]:
+        history = list(messages)
+        if history[: len(self._source)] != self._source:
+            self._forget()
+        known = len(self._source)
+        # Nothing that follows can change how the messages before the newest reply are sent.
+        settled = next(
+            (n for n in range(len(history) - 1, known, -1) if history[n].role == "assistant"), known
+        )
+        self._repaired += self._part(history[known:settled], self._replies)
+        self._source = history[:settled]
+        repaired = self._repaired + self._part(history[settled:], self._replies.copy())
+        if repaired and repaired[0].role == "assistant":
+            repaired.insert(0, UserMessage.of("(The start of this conversation is left out.)"))
+        if self._has_images:
+            _drop_old_images(repaired)
+        return repaired
+
+    def _part(self, messages: Iterable[Message], replies: "_Replies") -> list[Message]:
+        model = self.model
+        repaired: list[Message] = []
+        calls: list[
+            tuple[str, ToolCall]
+        ] = []  # of the latest reply: the stored id, and the call as it is sent
+        results: dict[str, ToolResult] = {}
+        for message in messages:
+            self._has_images |= any(block.type == "image" for block in message.content)
+            if message.role == "tool":
+                if calls:
+                    results.setdefault(message.tool_call_id, message)
+                continue
             if calls:
-                results.setdefault(message.tool_call_id, message)
-            continue
-        if calls:
-            repaired += _answers(calls, results, model)
-            calls, results = [], {}
-        if message.role == "user":
-            content = _inputs(message.content, model.images, "(empty message)")
-            repaired.append(message if content is message.content else UserMessage(content=content))
-        elif reply := replies.repair(message, calls):
-            repaired.append(reply)
-    repaired += _answers(calls, results, model)
-    if repaired and repaired[0].role == "assistant":
-        repaired.insert(0, UserMessage.of("(The start of this conversation is left out.)"))
-    _drop_old_images(repaired)
-    return repaired
+                repaired += _answers(calls, results, model)
+                calls, results = [], {}
+            if message.role == "user":
+                content = _inputs(message.content, model.images, "(empty message)")
+                repaired.append(message if content is message.content else UserMessage(content=content))
+            elif reply := replies.repair(message, calls):
+                repaired.append(reply)
+        return repaired + _answers(calls, results, model)
 
 
 def _drop_old_images(messages: list[Message]) -> None:
@@ -53,7 +86,7 @@ def _drop_old_images(messages: list[Message]) -> None:
     room = MAX_IMAGE_BYTES
     for index in range(len(messages) - 1, -1, -1):
         message = messages[index]
-        if message.role != "assistant" and (len(message.content) > 1 or message.content[0].type == "image"):
+        if message.role != "assistant":
             room -= sum(len(block.data) for block in message.content if block.type == "image")
             if room < 0:
                 messages[index] = message.model_copy(update={"content": _inputs(message.content, False, "")})
@@ -68,6 +101,11 @@ class _Replies:
         self._legal_id = _OPENAI_ID if model.api == "openai-completions" else _NAME
         if model.served_by("mistral"):
             self._legal_id = _MISTRAL_ID
+
+    def copy(self) -> "_Replies":
+        other = copy.copy(self)
+        other._used = set(self._used)
+        return other
 
     def repair(self, reply: AssistantMessage, calls: list[tuple[str, ToolCall]]) -> AssistantMessage | None:
         """The reply as it is sent, or None if it is left out. Adds its calls to `calls`."""

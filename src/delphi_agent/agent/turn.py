@@ -10,7 +10,6 @@ from typing import TypeVar
 from delphi_agent.agent import compaction, tokens
 from delphi_agent.agent.context import Compaction, Omission
 from delphi_agent.agent.host import Host
-from delphi_agent.agent.repair import repair
 from delphi_agent.llm.messages import Message, UserMessage
 from delphi_agent.llm.models import Model
 from delphi_agent.llm.provider import ModelError, Provider, Request
@@ -99,7 +98,7 @@ async def _attempt(agent: Agent, host: Host) -> None:
     await host.before_model_call()
     model = agent.model
     allowance = tokens.output_allowance(model, _size(agent, host))
-    messages = repair(host.context.visible(), model)
+    messages = host.context.repaired(model)
     request = Request(model, agent.system, messages, host.offered, allowance, True, agent.cache_scope)
     reply = Reply(model, host.on_delta, host.context.has_call)
     host.emit("message_start", {"role": "assistant"})

@@ -67,7 +67,8 @@ class Http:
                 del body  # a long history would otherwise be held twice while the reply streams
                 async with request as response:
                     await _check(response)
-                    await _read(response.content, decoder, watchdog, idle)
+                    # In a task of its own, so that a delta does not have to resume all of our callers.
+                    await asyncio.create_task(_read(response.content, decoder, watchdog, idle))
             return
         except ModelError as error:
             failure = error

@@ -13,6 +13,11 @@ class EventSplitter:
         self._data = bytearray()  # the data lines of an event that is still arriving
 
     def feed(self, chunk: bytes) -> list[bytes]:
+        # A model at its usual pace sends one whole event at a time.
+        before, _, data_on = chunk.partition(b"data:")
+        only, _, after = data_on.partition(b"\n")
+        if after == b"\n" and before[-1:] in b"\n" and not (self._line or self._data):
+            return [only]
         lines = chunk.split(b"\n")
         tail = lines.pop()
         if self._line and lines:

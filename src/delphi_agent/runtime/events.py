@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from delphi_agent.coordination.base import SEQ_BITS, SEQ_MASK, Draft, Event, format_id
+from delphi_agent.coordination.base import SEQ_BITS, SEQ_MASK, Draft, Event
 from delphi_agent.data import iso, now_ms
 from delphi_agent.errors import BadRequest
 from delphi_agent.store.records import RunState
@@ -61,19 +61,17 @@ def input_required(run: RunState) -> dict[str, Any]:
 
 def frame(event: Event) -> bytes:
     event_id, name, _, envelope, data = event
-    return _frame_head(event_id, name) % (envelope, data) if event_id else _said_head(name) % (envelope, data)
+    if not event_id:
+        return _template(b"null", name, now_ms()) % (envelope, data)
+    seq = event_id & SEQ_MASK
+    return _logged_template(event_id >> SEQ_BITS, name) % (seq, seq, envelope, data)
 
 
 @lru_cache(64)  # the events of one tick share their millisecond
-def _frame_head(event_id: int, name: str) -> bytes:
-    text = format_id(event_id)
-    return f"id: {text}\n".encode() + _template(f'"{text}"', name, event_id >> SEQ_BITS)
+def _logged_template(ms: int, name: str) -> bytes:
+    return b"id: %d-%%d\n" % ms + _template(b'"%d-%%d"' % ms, name, ms)
 
 
-def _said_head(name: str) -> bytes:
-    return _template("null", name, now_ms())
-
-
-def _template(event_id: str, name: str, ms: int) -> bytes:
-    data = f'{{"eventId":{event_id},"name":"{name}",%s,"timestamp":"{iso(ms)}","data":%s}}'
-    return f"event: {name}\ndata: {data}\n\n".encode()
+def _template(event_id: bytes, name: str, ms: int) -> bytes:
+    form = b'event: %s\ndata: {"eventId":%s,"name":"%s",%%s,"timestamp":"%s","data":%%s}\n\n'
+    return form % (name.encode(), event_id, name.encode(), iso(ms).encode())

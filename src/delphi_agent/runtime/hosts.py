@@ -110,10 +110,10 @@ class ToolHost(RecordingHost):
             finally:
                 self._changing, self._snapshot = False, None
 
-    async def _record(self, step: Step) -> None:
+    async def _commit(self, step: Step) -> Sequence[Entry]:
         if self._changing and step.role == "tool" and not self.owner.fenced:
             step = await self._store_files(step)
-        await super()._record(step)
+        return await super()._commit(step)
 
     async def _store_files(self, result: ToolResult) -> ToolResult:
         try:
@@ -159,15 +159,12 @@ class MainHost(ToolHost):
         return super().tool_for(call)
 
     async def take_steering(self) -> None:
-        if self.owner.session.steers:
-            await uninterrupted(self._take_steers())
-
-    async def _take_steers(self) -> None:
         def consume(session: Session) -> list[Entry]:
             steers, session.steers = session.steers, []
             return [self.entry_for(session, steer) for steer in steers]
 
-        self.took(await self.owner.commit(consume))
+        if self.owner.session.steers:
+            await uninterrupted(self.owner.commit(consume), then=self.took)
 
     async def before_finishing(self) -> None:
         schema, reply = self.run.input.output_schema, self.context.last()

@@ -53,10 +53,11 @@ class RecordingHost(Host):
         )
 
     async def record(self, step: Step) -> None:
-        await uninterrupted(self._record(step))
+        # Said from this task, its events leave in one write with those of whatever comes next.
+        await uninterrupted(self._commit(step), then=self.took)
 
-    async def _record(self, step: Step) -> None:
-        self.took(await self.owner.commit(lambda session: [self.entry_for(session, step)]))
+    async def _commit(self, step: Step) -> Sequence[Entry]:
+        return await self.owner.commit(lambda session: [self.entry_for(session, step)])
 
     def entry_for(self, session: Session, step: Step) -> Entry:
         return add_at_head(session, **self.branch.fields_for(step))

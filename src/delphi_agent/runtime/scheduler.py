@@ -96,12 +96,8 @@ async def _see_through(execution: Execution) -> None:
         node.readers.local_runs.discard(execution.id)
         if owner.session.active:
             node.readers.look_again(owner.session.key)
-    if not done:
-        return
-    if session.queue or not in_time:
-        return await hand_on(node, session.lease_name)
-    await asyncio.sleep(SETTLE_SECONDS)
-    if session.lease_name not in node.owners and not await outbox.settle(node, session):
+    if done:
+        await asyncio.sleep(SETTLE_SECONDS if in_time and not session.queue else 0)
         await hand_on(node, session.lease_name)
 
 
@@ -122,6 +118,8 @@ async def advance(node: Node, name: str, take_over: bool = False) -> str | None:
             await withdraw(node, session, session.queue, Stop("WORKSPACE_SNAPSHOT_FAILED", HELD_TOO_LONG))
             continue
         if session.endings:
+            if name in node.owners and not session.active:
+                return None  # a claim is under way here, and takes the endings along
             await outbox.settle(node, session)
             continue
         if session.due is None or session.due > now_ms():

@@ -108,19 +108,22 @@ class EventResponse(Response):
         self._stream, self._encode = stream, encode
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream, encode = self._stream, self._encode
         listener = asyncio.create_task(self._close_when_left(receive))
         try:
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            more = True
-            while more:
-                events = await stream.read()
-                more = not stream.done
-                body = encode(events) if events or not more else b": keep-alive\n\n"
-                await send({"type": "http.response.body", "body": body, "more_body": more})
+            # In a task of its own, so that an event does not have to resume every middleware.
+            await asyncio.create_task(self._send_all(send))
         finally:
             listener.cancel()
-            stream.close()
+            self._stream.close()
+
+    async def _send_all(self, send: Send) -> None:
+        stream, encode, more = self._stream, self._encode, True
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        while more:
+            events = await stream.read()
+            more = not stream.done
+            body = encode(events) if events or not more else b": keep-alive\n\n"
+            await send({"type": "http.response.body", "body": body, "more_body": more})
 
     async def _close_when_left(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
