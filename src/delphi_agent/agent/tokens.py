@@ -1,7 +1,7 @@
 """Estimates of how much of the window a conversation takes."""
 
 from collections.abc import Iterable
-from weakref import WeakKeyDictionary
+from functools import lru_cache
 
 from delphi_agent.agent.context import Context
 from delphi_agent.llm.messages import Message
@@ -10,8 +10,6 @@ from delphi_agent.llm.provider import ToolSpec
 
 IMAGE_TOKENS = 1200
 _AMPLE_OUTPUT = 32_768
-
-_tool_tokens: WeakKeyDictionary[ToolSpec, int] = WeakKeyDictionary()
 
 
 def text_tokens(text: str) -> int:
@@ -38,12 +36,12 @@ def estimate(message: Message) -> int:
 
 def overhead(system: str, tools: Iterable[ToolSpec]) -> int:
     """What every request carries beside its messages."""
-    tokens = text_tokens(system)
-    for tool in tools:
-        if (size := _tool_tokens.get(tool)) is None:
-            size = _tool_tokens[tool] = text_tokens(f"{tool.name}{tool.description}{tool.parameters}")
-        tokens += size
-    return tokens
+    return _overhead(system, tuple(tools))
+
+
+@lru_cache(32)  # each turn of a run asks again
+def _overhead(system: str, tools: tuple[ToolSpec, ...]) -> int:
+    return text_tokens(system) + sum(text_tokens(f"{t.name}{t.description}{t.parameters}") for t in tools)
 
 
 def context_tokens(context: Context, overhead: int) -> int:

@@ -16,12 +16,14 @@ from delphi_agent.store.records import Entry, Session, seq_of
 
 def add_entry(session: Session, parent_id: str | None, **fields: Any) -> Entry:
     seq = seq_of(session.newest) + 1 if session.newest else 1
-    session.updated_at = now_ms()
+    now = now_ms()
+    if not session.active:  # a run moves it only at its start and end, which spares the store's indexes
+        session.updated_at = now
     entry = Entry(
         id=f"{seq}-{getrandbits(40):010x}",
         parent_id=parent_id,
         previous_id=session.newest,
-        created_at=session.updated_at,
+        created_at=now,
         snapshot=session.snapshot,
         **fields,
     )

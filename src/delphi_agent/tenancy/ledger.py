@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from delphi_agent.data import new_id, now_ms
+from delphi_agent.data import iso, new_id, now_ms
 from delphi_agent.errors import DelphiError
 from delphi_agent.llm.messages import Usage
 from delphi_agent.llm.models import Model
@@ -22,7 +22,7 @@ TOTAL_FRESH_SECONDS = 1
 
 
 def today() -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime())
+    return iso(now_ms())[:10]
 
 
 @dataclass
