@@ -35,6 +35,10 @@ class Known(NamedTuple):
     tree: Tree
     stamps: dict[str, Stamp]
 
+    def covers(self, found: dict[str, Stamp]) -> bool:
+        """Whether a directory with these stamps holds just the tree."""
+        return found == self.stamps and len(found) == len(self.tree.entries)
+
 
 def scan(cursor: Cursor) -> dict[str, Stamp]:
     """Everything in the directory, each folder before what it holds. Raises `TooLarge` on too many paths."""
@@ -89,7 +93,7 @@ def capture(root: Path, known: Known, packs: Packs, limit: int) -> tuple[Known, 
     started = time.time_ns()
     with Cursor(root, READ) as cursor, Writer(packs, known.tree) as writer:
         stamps = scan(cursor)
-        if stamps == known.stamps and len(stamps) == len(known.tree.entries):
+        if known.covers(stamps):
             return known, Snapshot(known.tree.id, [])
         limit = max(limit, known.tree.size)  # a workspace whose limit was lowered can still be tidied
         on_disk = {s.inode: min(s.size, s.blocks * 512) for s in stamps.values() if stat.S_ISREG(s.mode)}

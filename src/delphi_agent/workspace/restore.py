@@ -39,6 +39,8 @@ def _prune(cursor: Cursor, known: Known, wanted: Entries) -> tuple[dict[str, Sta
         for name in os.listdir(cursor.fd):
             cursor.remove(name)
         return {}, set()
+    if wanted is known.tree.entries and known.covers(found):  # as at the start of nearly every run
+        return found, set()
     kept, disturbed, files = {}, set(), {}
     for path, stamp in found.items():
         entry = wanted.get(path)
@@ -52,9 +54,11 @@ def _prune(cursor: Cursor, known: Known, wanted: Entries) -> tuple[dict[str, Sta
         elif stamp.inode not in files and _matches(cursor, path, stamp, entry, known):
             kept[path], files[stamp.inode] = stamp, path
     for path, stamp in found.items():
+        if path in kept:
+            continue
         if stamp.inode in files and wanted.get(path) == Entry("hardlink", target=files[stamp.inode]):
             kept[path] = stamp
-        if path not in kept and (not parent(path) or parent(path) in kept):
+        elif not parent(path) or parent(path) in kept:
             with unless_gone():
                 cursor.remove(path)
             disturbed.add(parent(path))
