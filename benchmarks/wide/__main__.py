@@ -2,6 +2,7 @@
 
 import argparse
 import resource
+import signal
 import sys
 
 import uvloop
@@ -34,6 +35,7 @@ CASES = {
     "beside-files": (neighbours.beside_files, 3000, "files"),
     "beside-history": (neighbours.beside_history, 500, "entries"),
     "beside-listing": (neighbours.beside_listing, 1000, "sessions"),
+    "among-streams": (neighbours.among_streams, 3000, "files"),
     "streams": (process.streams, 100, "streams"),
     "leaks": (process.leaks, 2000, "runs"),
 }
@@ -52,6 +54,9 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown: {', '.join(unknown)}")
+    signal.signal(
+        signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT)
+    )  # so that servers are stopped
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     print(f"| case | measure | usual | {arguments.times}x | target |\n|---|---|--:|--:|---|")
     all_met = True

@@ -181,7 +181,7 @@ class Bench:
         Path(f"/proc/{self.server.process.pid}/clear_refs").write_text("5")  # resets the peak
         before = self.megabytes()
         yield
-        self.report(what, self.megabytes("VmHWM") - before, "MB", under)
+        self.report(what, max(0, self.megabytes("VmHWM") - before), "MB", under)
 
     def stored_bytes(self):
         return sum(file.stat().st_size for file in (self.data / "snapshots").glob("*/*"))

@@ -35,7 +35,7 @@ async def repository(bench, count):
     events = await bench.run("repo", *(bash(f"echo {n} >> {first}") for n in range(5)))
     assert [event["data"]["files"] for event in events.named("tool_completed")] == [[first]] * 5
     bench.report("a step that changes one file", statistics.median(events.call_ms), under=500)
-    bench.report("the same, as a run's first", events.call_ms[0])
+    bench.report("the same, as a run's first", events.call_ms[0], under=500)
     bench.report("the same, stored", (bench.stored_bytes() - before) / 5000, "KB", under=100)
     session = bench.sdk.session("repo")
     assert await session.files.read(first) == files[first] + b"0\n1\n2\n3\n4\n"

@@ -1,12 +1,15 @@
-"""How late another tenant's deltas come while one tenant has a large job."""
+"""What one tenant's large job does to another's stream, and what many streams do to a large job."""
 
 import asyncio
+import statistics
 import time
 from contextlib import asynccontextmanager
 
 from benchmarks.wide import history, inputs, seeds
 from benchmarks.workloads import STAMP
-from tests.support.api import Session, bash
+from tests.support.api import Session, bash, script
+
+LARGEST_PAGE = 10_000
 
 
 @asynccontextmanager
@@ -53,7 +56,7 @@ async def beside_files(bench, count):
     async with beside(bench, "a restore and a snapshot"):
         await bench.run("repo", bash("find src -type f -exec truncate -s 10 {} +"))
     async with beside(bench, "a listing"):
-        pages = await bench.pages("/api/sessions/repo/files", limit=10_000)
+        pages = await bench.pages("/api/sessions/repo/files", limit=LARGEST_PAGE)
     assert [file["size"] for page in pages for file in page if file["type"] == "file"] == [10] * count
 
 
@@ -61,9 +64,9 @@ async def beside_history(bench, count):
     ids, _ = await history.started(bench, count)
     async with beside(bench, "a fork"):
         assert (await bench.command("long", "fork"))["headEntryId"] == ids[-1]
-    async with beside(bench, "reading all entries at once"):
-        body = await bench.read("/api/sessions/long/entries", limit=10_000)
-    assert body.count(b'"parentId"') == count
+    async with beside(bench, "reading all entries"):
+        pages = await bench.pages("/api/sessions/long/entries", limit=LARGEST_PAGE)
+    assert sum(map(len, pages)) == count
     async with beside(bench, "a compaction"):
         await bench.command("long", "compact")
 
@@ -71,6 +74,21 @@ async def beside_history(bench, count):
 async def beside_listing(bench, count):
     await seeds.sessions(bench, count)
     await bench.start()
-    async with beside(bench, "listing all at once"):
-        body = await bench.read("/api/sessions", limit=10_000)
-    assert body.count(b'"headEntryId"') == min(count, 10_000)
+    async with beside(bench, "listing them all"):
+        pages = await bench.pages("/api/sessions", limit=LARGEST_PAGE)
+    assert sum(map(len, pages)) == count
+
+
+async def among_streams(bench, count):
+    """Beside 100 streams of 50 deltas a second, which compete with file work for the interpreter."""
+    await bench.start()
+    await bench.sdk.session("repo").files.upload_archive(inputs.archive(inputs.repository(count)))
+    for number in range(100):
+        body = {"sessionId": f"chat-{number}", "prompt": script({"words": 6000, "gap": 0.02})}
+        async with bench.request("POST", "/api/runs", json=body, headers={"X-Tenant-Id": "other"}):
+            pass
+    with bench.timed("cold restore, and a command"):
+        assert int((await bench.run("repo", bash("find src -type f | wc -l"))).results[0]) == count
+    events = await bench.run("repo", *[bash("echo x >> log.txt; wc -l < log.txt")] * 5)
+    assert list(map(int, events.results)) == [1, 2, 3, 4, 5]
+    bench.report("a step that changes one file", statistics.median(events.call_ms))

@@ -7,6 +7,7 @@ from benchmarks.wide import inputs, seeds
 from tests.support.api import call, script, words
 
 CLIENTS = 16
+FILLING_RUNS = 10_000  # until then, the bounded caches of events and histories may still be growing
 
 
 async def start(bench, count):
@@ -59,4 +60,6 @@ async def leaks(bench, count):
 
     half, end = await megabytes_after(count // 2), await megabytes_after(count)
     bench.report("memory at the end", end, "MB")
-    bench.report("growth in the second half", end - half, "MB", under=10)
+    bench.report(
+        "growth in the second half", end - half, "MB", under=10 if count // 2 >= FILLING_RUNS else None
+    )
