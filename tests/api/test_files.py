@@ -141,3 +141,21 @@ def test_agents_md_joins_the_system_prompt(session, llm):
 def test_a_long_agents_md_leaves_room_in_a_small_window(session, llm):
     session.upload("AGENTS.md", b"FIRST-RULE\n" + b"another rule\n" * 10_000)
     assert "FIRST-RULE" in seen(session, llm, modelId="tiny")
+
+
+MAPPER = b"""
+import mmap, os, time
+with open("db", "r+b") as file, mmap.mmap(file.fileno(), 4) as mapped:
+    mapped[:] = b"AAAA"
+    while not os.path.exists("/tmp/go"):
+        time.sleep(0.02)
+    mapped[:] = b"BBBB"
+"""
+
+
+def test_what_a_background_process_writes_through_a_memory_map_is_stored(session):
+    session.upload("db", b"0000")
+    session.upload("mapper.py", MAPPER)
+    wait = "until grep -q {} db; do sleep 0.02; done; sleep 0.1".format
+    session.run(bash(f"python3 mapper.py & {wait('AAAA')}"), bash(f"touch /tmp/go; {wait('BBBB')}"))
+    assert session.file("db").content == b"BBBB"

@@ -222,7 +222,7 @@ def test_bad_input_names_its_cause_and_the_session_goes_on(session):
     def image(data):
         return {"attachments": [{"mediaType": "image/png", "data": data}]}
 
-    session.upload("huge.png", png() + bytes(21 << 20))
+    session.upload("huge.png", png() + bytes(33 << 20))
     session.upload("notes/a.txt", b"text")
     for body, status, cause in [
         ({"outputSchema": {"type": "thing"}}, 400, "outputSchema"),
@@ -241,7 +241,7 @@ def test_bad_input_names_its_cause_and_the_session_goes_on(session):
         (image(encoded(b"plain text")), 400, "PNG"),
         (image(encoded(png(50, 50)[:45])), 400, "damaged"),
         (image(encoded(png(8000, 8000, "1"))), 400, "pixels"),
-        ({"attachments": [{"path": "huge.png"}]}, 413, "20 MiB"),
+        ({"attachments": [{"path": "huge.png"}]}, 413, "32 MiB"),
         ({"attachments": [{"path": "missing.png"}]}, 404, "missing.png"),
         ({"attachments": [{"path": "notes"}]}, 400, "folder"),
         ({"attachments": [{"path": "../outside.png"}]}, 400, "outside"),

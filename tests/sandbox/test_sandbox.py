@@ -114,6 +114,40 @@ async def test_cancelling_kills_the_group_and_spares_earlier_ones(settings):
     await until(lambda: not is_running(earlier))
 
 
+async def test_cancelling_kills_the_groups_that_a_command_made(settings):
+    earlier, child, grandchild = unique_sleep(), unique_sleep(), unique_sleep()
+    async with opened(settings) as box:
+        await box.run(f"{earlier} &")
+        running = asyncio.create_task(box.run(f"timeout 60 bash -c 'setsid {grandchild} & {child}' | tail"))
+        await until(lambda: is_running(child) and is_running(grandchild))
+        running.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await running
+        await until(lambda: not is_running(child) and not is_running(grandchild))
+        assert is_running(earlier)
+
+
+async def test_a_call_spares_the_many_processes_of_one_that_is_under_way(settings):
+    async with opened(settings, pids=128) as box:
+        crowd = "for n in {1..110}; do sleep 30 & done; : >up; until [ -e go ]; do sleep 0.05; done; echo ok"
+        running = asyncio.create_task(box.run(crowd))
+        await until((box.workspace / "up").exists)
+        assert await box.sandbox.run(["true"], print, read_only=True) == 0
+        (box.workspace / "go").touch()
+        assert await running == (0, "ok\n")
+
+
+async def test_it_is_busy_while_anything_runs(settings):
+    async with opened(settings) as box:
+        assert not await box.sandbox.busy()
+        await box.run("until [ -e go ]; do sleep 0.05; done >/dev/null 2>&1 &")
+        assert await box.sandbox.busy()
+        (box.workspace / "go").touch()
+        async with asyncio.timeout(20):
+            while await box.sandbox.busy():
+                await asyncio.sleep(0.02)
+
+
 async def test_a_background_process_can_write_on_after_its_call(settings):
     async with opened(settings) as box:
         waiter = "until [ -e go ]; do sleep 0.05; done; seq 100000 && touch done"
@@ -161,6 +195,9 @@ async def test_disk_limit_holds_in_the_background(settings):
         await until(lambda: is_running(sleep))
         (box.workspace / "go").touch()
         await until(lambda: not is_running(sleep))
+        searched = []
+        await box.sandbox.run(["true"], searched.append, read_only=True)
+        assert searched == []
         assert "disk limit" in await box.text("true")
 
 

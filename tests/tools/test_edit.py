@@ -2,6 +2,7 @@ import json
 import os
 import random
 import re
+import unicodedata
 
 import pytest
 
@@ -157,3 +158,17 @@ async def test_random_fuzzy_edits_touch_only_their_span_and_the_diff_applies(ben
         edited, diff = await edit(bench, before, *((f"({number}')", f"<{number}>") for number in chosen))
         assert edited == expected
         assert patched(before, diff) == expected
+
+
+@pytest.mark.parametrize("accents", ["\u0301\u0316", "\u0301\uff9e"])
+async def test_a_long_run_of_accents_is_normalised_in_pieces(bench, monkeypatch, accents):
+    counts, normalize = [], unicodedata.normalize
+
+    def counting(form, text):
+        counts.append(text.count("\u0301"))
+        return normalize(form, text)
+
+    monkeypatch.setattr(unicodedata, "normalize", counting)
+    line = "a" + accents * 1000
+    assert (await edit(bench, f"{line} “b”\nc\n", (f'{line} "b"', "d")))[0] == "d\nc\n"
+    assert max(counts) == 15

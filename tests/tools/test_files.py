@@ -95,6 +95,22 @@ async def test_look_alike_names_are_found(bench, saved, asked):
     assert await bench.text(READ, path=asked) == "found"
 
 
+async def test_only_a_short_path_that_is_missing_is_respelled(bench, monkeypatch):
+    normalised = []
+    monkeypatch.setattr(unicodedata, "normalize", lambda form, text: normalised.append(text) or text)
+    put(bench.root / "é", "found")
+    assert await bench.text(READ, path="é") == "found"
+    with pytest.raises(ToolError, match="does not exist"):
+        await bench.call(READ, path="a/" + "\u0301\u0316" * 2000)
+    assert normalised == []
+
+
+async def test_writing_parts_a_file_from_its_other_names(bench):
+    os.link(put(bench.root / "a", "old"), bench.root / "b")
+    await bench.call(WRITE, path="a", content="new")
+    assert [await bench.text(READ, path=name) for name in "ab"] == ["new", "old"]
+
+
 async def test_other_bytes(bench):
     put(bench.root / "latin", b"caf\xe9")
     put(bench.root / "binary", b"\x7fELF\0\0")

@@ -1,15 +1,18 @@
+import asyncio
 import base64
 import io
 import random
 import struct
+import threading
 import zlib
 
 import pytest
 from PIL import Image
 
 from delphi_agent.agent.tools import ToolError
-from delphi_agent.tools.files import READ
-from delphi_agent.tools.images import load_image
+from delphi_agent.tools import images
+from delphi_agent.tools.files import READ, WRITE
+from delphi_agent.tools.images import fit_image
 from tests.support.toolbench import open_bench, put
 
 
@@ -31,26 +34,26 @@ def opened(image):
 
 @pytest.mark.parametrize("kind", ["png", "jpeg", "gif", "webp"])
 def test_a_small_image_is_sent_as_it_is(kind):
-    image = load_image(red(kind))
+    image = fit_image(red(kind))
     assert (image.media_type, base64.b64decode(image.data)) == (f"image/{kind}", red(kind))
 
 
 def test_bitmaps_and_animations_become_png():
     animated = red("gif", save_all=True, append_images=[Image.new("RGB", (40, 20), "blue")])
     for data in (red("bmp"), animated):
-        picture = opened(load_image(data))
+        picture = opened(fit_image(data))
         assert (picture.format, picture.getpixel((0, 0))[:3]) == ("PNG", (255, 0, 0))
 
 
 @pytest.mark.parametrize("kind", ["png", "jpeg"])
 def test_a_large_image_is_shrunk(kind):
-    picture = opened(load_image(red(kind, (4000, 100))))
+    picture = opened(fit_image(red(kind, (4000, 100))))
     assert (picture.format.lower(), picture.size) == (kind, (2000, 50))
 
 
 def test_a_heavy_image_is_compressed():
     noise = Image.frombytes("RGB", (1300, 1300), random.Random(1).randbytes(1300 * 1300 * 3))
-    image = load_image(saved(noise, "png", compress_level=0))
+    image = fit_image(saved(noise, "png", compress_level=0))
     assert len(image.data) <= 4.5 * 1024 * 1024
     assert opened(image).size == (1300, 1300)
 
@@ -58,12 +61,12 @@ def test_a_heavy_image_is_compressed():
 def test_a_photograph_is_turned_upright():
     exif = Image.Exif()
     exif[0x0112] = 6
-    assert opened(load_image(red("jpeg", exif=exif))).size == (20, 40)
+    assert opened(fit_image(red("jpeg", exif=exif))).size == (20, 40)
 
 
 def test_sixteen_bit_grey_keeps_its_tone():
     grey = saved(Image.new("I;16", (2100, 10), 257 * 100), "png")
-    assert opened(load_image(grey)).getpixel((0, 0)) == (100, 100, 100)
+    assert opened(fit_image(grey)).getpixel((0, 0)) == (100, 100, 100)
 
 
 @pytest.mark.parametrize("side", [8000, 60_000])
@@ -71,19 +74,19 @@ def test_a_bomb_is_refused(side):
     header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
     png = red("png")
     with pytest.raises(ValueError, match="more than 50 million pixels"):
-        load_image(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+        fit_image(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
 
 
 @pytest.mark.parametrize("kind", ["png", "jpeg", "gif", "webp", "bmp"])
 def test_damage_gives_a_value_error_or_a_sound_image(kind):
     rng, whole = random.Random(1), red(kind)
     with pytest.raises(ValueError, match="damaged or cut short"):
-        load_image(whole[: len(whole) // 2])
+        fit_image(whole[: len(whole) // 2])
     for _ in range(100):
         data = bytearray(whole)
         data[rng.randrange(min(len(data), 200))] = rng.randrange(8)
         try:
-            image = load_image(bytes(data))
+            image = fit_image(bytes(data))
         except ValueError:
             continue
         opened(image).load()
@@ -91,17 +94,40 @@ def test_damage_gives_a_value_error_or_a_sound_image(kind):
 
 def test_other_formats_are_refused():
     with pytest.raises(ValueError, match="not a JPEG, PNG"):
-        load_image(red("tiff"))
+        fit_image(red("tiff"))
 
 
 async def test_read_shows_images_by_their_content(tmp_path):
     async with open_bench(tmp_path) as bench:
         put(bench.root / "chart.txt", red("png"))
         put(bench.root / "cut.png", red("png")[:30])
-        assert (await bench.call(READ, path="chart.txt")).images == [load_image(red("png"))]
+        assert (await bench.call(READ, path="chart.txt")).images == [fit_image(red("png"))]
         with pytest.raises(ToolError, match="cannot be shown: the PNG image is damaged"):
             await bench.call(READ, path="cut.png")
         bench.context.images = False
         output = await bench.call(READ, path="chart.txt")
         assert output.images == []
         assert "cannot see images" in output.text
+
+
+async def test_waiting_images_hold_up_no_other_tool_and_share_one_thread(tmp_path, monkeypatch):
+    go, threads, decode = threading.Event(), set(), images._decode
+
+    def slow_decode(*args):
+        threads.add(threading.get_ident())
+        go.wait(20)
+        return decode(*args)
+
+    monkeypatch.setattr(images, "_decode", slow_decode)
+    async with open_bench(tmp_path) as bench:
+        put(bench.root / "a.png", red("png"))
+        reads = asyncio.gather(*(bench.call(READ, path="a.png") for _ in range(80)))
+        try:
+            async with asyncio.timeout(10):
+                while not threads:
+                    await asyncio.sleep(0.01)
+                await bench.call(WRITE, path="b", content="text")
+                assert await bench.text(READ, path="b") == "text"
+        finally:
+            go.set()
+        assert ([len(output.images) for output in await reads], len(threads)) == ([1] * 80, 1)

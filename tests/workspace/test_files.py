@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import io
 import os
@@ -8,7 +9,7 @@ import tarfile
 import pytest
 
 from delphi_agent.errors import BadRequest, NotFound, TooLarge
-from delphi_agent.workspace import tree
+from delphi_agent.workspace import cache, packs, tree
 from tests.support.workspaces import LIMIT, body, collect, describe, download
 
 
@@ -154,6 +155,7 @@ REFUSED = {
     "broken header": (archive(GOOD, b"x" * 512, GOOD), BadRequest),
     "huge header": (archive(member("x", pax_headers={"comment": "x" * 100_000})), BadRequest),
     "bomb": (archive(member("a", os.urandom(9 << 20)), member("b", bytes(2 << 20))), TooLarge),
+    "long path": (archive(member("/".join(["数" * 80] * 18))), TooLarge),
     "too many files": (archive(*(member(str(n)) for n in range(21))), TooLarge),
 }
 
@@ -202,3 +204,36 @@ async def test_archives_agree_with_the_tar_command(node, key, tmp_path):
     exported = await collect(await node.export(key, snapshot.id))
     subprocess.run(["tar", "-xzpf-", "-C", target], input=exported, check=True)
     assert describe(target) == describe(source)
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The snapshots that were read from the objects."""
+    loads, load = [], packs.Packs.load
+    monkeypatch.setattr(packs.Packs, "load", lambda self, id: loads.append(id) or load(self, id))
+    return loads
+
+
+async def test_readers_share_one_load_even_if_the_first_leaves(start, key, loads):
+    snapshot = await (await start()).put(key, None, "a", body(b"a"), LIMIT)
+    there = await start()
+    first, *rest = [asyncio.create_task(there.listing(key, snapshot.id)) for _ in range(16)]
+    await asyncio.sleep(0)
+    first.cancel()
+    assert [[file.path for file in found] for found in await asyncio.gather(*rest)] == [["a"]] * 15
+    assert loads == [snapshot.id]
+
+
+@pytest.mark.parametrize(("target", "reloads"), [("x", 0), ("x" * 4000, 1)], ids=["short", "long"])
+async def test_long_text_counts_against_the_cache(node, loads, monkeypatch, target, reloads):
+    monkeypatch.setattr(cache, "MAX_KEPT_WEIGHT", 5)
+    first, _ = [await node.replace(key, None, body(archive(link("a", target))), LIMIT) for key in "ab"]
+    await node.listing("a", first.id)
+    assert len(loads) == reloads
+
+
+async def test_a_path_may_be_given_as_the_model_sees_it(node, key):
+    snapshot = await node.put(key, None, "/workspace/a", body(b"a"), LIMIT)
+    assert (snapshot.changed, await download(node, key, snapshot.id, "/workspace/a")) == (["a"], b"a")
+    with pytest.raises(BadRequest, match="leads outside"):
+        await node.read(key, snapshot.id, "/workspace/../a")

@@ -1,4 +1,5 @@
 import asyncio
+import mmap
 import os
 import random
 import shutil
@@ -166,13 +167,13 @@ def descend(root, depth, make=False):
     fd = os.open(root, os.O_RDONLY)
     for _ in range(depth):
         if make:
-            os.mkdir("deep", dir_fd=fd)
-        fd, above = os.open("deep", os.O_RDONLY, dir_fd=fd), fd
+            os.mkdir("d", dir_fd=fd)
+        fd, above = os.open("d", os.O_RDONLY, dir_fd=fd), fd
         os.close(above)
     return fd
 
 
-async def test_a_tree_deeper_than_any_path_comes_back_and_is_removed(start, settings, key):
+async def test_a_tree_deeper_than_the_stack_comes_back_and_is_removed(start, settings, key):
     here, there = await start(), await start()
     workspace = here.checkout(key, None, LIMIT)
     bottom = descend(await workspace.path(), 1500, make=True)
@@ -184,6 +185,28 @@ async def test_a_tree_deeper_than_any_path_comes_back_and_is_removed(start, sett
     await here.close()
     await there.close()
     assert os.listdir(settings.workspaces_root) == []
+
+
+async def test_a_path_over_the_limit_is_refused_and_revert_removes_it(node, key):
+    workspace = node.checkout(key, None, LIMIT)
+    root = await workspace.path()
+    os.close(descend(root, 2049, make=True))
+    with pytest.raises(WorkspaceFull, match="at most 4,096 bytes"):
+        await workspace.snapshot()
+    await workspace.revert()
+    assert os.listdir(root) == []
+
+
+async def test_later_writes_through_a_memory_map_are_stored(node, key):
+    workspace = node.checkout(key, None, LIMIT)
+    path = await workspace.path() / "db"
+    path.write_bytes(b"0000")
+    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 4) as mapped:
+        mapped[:] = b"AAAA"
+        await asyncio.sleep(0.05)  # until its stamp would be trusted
+        await workspace.snapshot(in_use=True)
+        mapped[:] = b"BBBB"
+    assert await download(node, key, (await workspace.snapshot()).id, "db") == b"BBBB"
 
 
 @pytest.fixture
@@ -395,7 +418,9 @@ async def test_a_scratch_copy_is_thrown_away(node, key):
         await scratch.path()
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MAX_KEPT", 2), ("MAX_KEPT_BYTES", 25), ("MAX_KEPT_PATHS", 2)])
+@pytest.mark.parametrize(
+    ("bound", "value"), [("MAX_KEPT", 2), ("MAX_KEPT_BYTES", 25), ("MAX_KEPT_WEIGHT", 2)]
+)
 async def test_the_cache_drops_the_oldest(node, bound, value, monkeypatch):
     monkeypatch.setattr(cache, bound, value)
     roots = []

@@ -117,7 +117,7 @@ class ToolHost(RecordingHost):
 
     async def _store_files(self, result: ToolResult) -> ToolResult:
         try:
-            self._snapshot = await self.environment.workspace.snapshot()
+            self._snapshot = await self.environment.snapshot()
             return result
         except WorkspaceFull as error:
             await self.environment.stop()

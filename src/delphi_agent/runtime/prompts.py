@@ -1,6 +1,5 @@
 """Turns a request into the input of a run, checking it against the session's agent and model."""
 
-import asyncio
 import base64
 
 from delphi_agent.errors import BadRequest, TooLarge
@@ -8,12 +7,10 @@ from delphi_agent.llm.messages import Image, Text, UserMessage
 from delphi_agent.runtime import profiles
 from delphi_agent.runtime.calls import Call
 from delphi_agent.runtime.requests import Attachment
-from delphi_agent.sandbox.base import WORKSPACE
 from delphi_agent.store.records import RunInput, Session
-from delphi_agent.tools.images import load_image
+from delphi_agent.tools.images import MAX_IMAGE_BYTES, load_image
 
-MAX_IMAGE_BYTES = 20 << 20  # before it is shrunk
-MAX_ATTACHED_BYTES = 8 << 20  # all of one message's images, after that, as base64
+MAX_ATTACHED_BYTES = 8 << 20  # all of one message's images, once they are shrunk, as base64
 
 
 async def prepare(call: Call, session: Session) -> RunInput:
@@ -39,12 +36,10 @@ async def _image(call: Call, session: Session, number: int, attachment: Attachme
         if attachment.path is None:
             data = base64.b64decode("".join((attachment.data or "").split()), validate=True)
         else:
-            size, chunks = await call.node.workspaces.read(
-                session.key, session.snapshot, attachment.path.removeprefix(f"{WORKSPACE}/")
-            )
+            size, chunks = await call.node.workspaces.read(session.key, session.snapshot, attachment.path)
             if size > MAX_IMAGE_BYTES:
                 raise TooLarge(f"attachments.{number}: the image is over {MAX_IMAGE_BYTES >> 20} MiB.")
             data = b"".join([chunk async for chunk in chunks])
-        return await asyncio.to_thread(load_image, data)
+        return await load_image(lambda: data)
     except ValueError as error:
         raise BadRequest(f"attachments.{number}: {error}") from None

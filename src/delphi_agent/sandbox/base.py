@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from delphi_agent.tasks import Threads
+
 WORKSPACE = "/workspace"
 BIN = "/run/delphi/bin"  # programs that the server brings along
 NOBODY = 65534  # the uid and gid of commands
@@ -12,6 +14,8 @@ NO_SANDBOX_HINT = (
     "Commands are off because no sandbox works here. Install bubblewrap (apt install bubblewrap) or Docker, "
     "then run `delphi doctor`."
 )
+
+sandbox_threads = Threads("sandbox")
 
 
 class SandboxError(Exception):
@@ -48,13 +52,21 @@ class Sandbox(Protocol):
         """False once it has been closed or has broken."""
 
     async def run(
-        self, argv: Sequence[str], on_output: Callable[[bytes], None], env: Mapping[str, str] | None = None
+        self,
+        argv: Sequence[str],
+        on_output: Callable[[bytes], None],
+        env: Mapping[str, str] | None = None,
+        read_only: bool = False,
     ) -> int:
         """Runs a command in /workspace with no input, and returns its exit status (128 + n for signal n).
 
         stdout and stderr arrive merged, followed by a line in brackets if a limit stopped something.
-        Cancelling kills the command's process group before it returns.
+        A `read_only` command leaves that line to the next one that is not.
+        Cancelling kills the command and what it started before it returns.
         """
+
+    async def busy(self) -> bool:
+        """Whether anything may still be running."""
 
     async def close(self) -> None:
         """Kills all that still runs. Nothing writes to the workspace once this has returned."""

@@ -23,6 +23,10 @@ class Command:
         self._chunks = 0
         self._pump = asyncio.create_task(self._read())
 
+    @property
+    def running(self) -> bool:
+        return bool(self.group) and self._status is None
+
     async def started(self) -> bool:
         self.group = await self._report.number()
         return bool(self.group)

@@ -5,6 +5,8 @@ import os
 import time
 from pathlib import Path
 
+from delphi_agent.sandbox.base import sandbox_threads
+
 BLOCK = 4096  # the least that a file counts for, so that empty files add up too
 
 
@@ -27,7 +29,7 @@ class DiskMeter:
             expected = (self._size or 0) + growth
             if began < self._due and (growth <= 0 or expected <= self._limit):
                 return False
-            size, whole = await asyncio.to_thread(_measure, self._workspace)
+            size, whole = await sandbox_threads.run(_measure, self._workspace)
             if not whole:
                 size = max(size, expected)  # a command has hidden a folder from us
             grew = growth > 0 if self._size is None else size > self._size

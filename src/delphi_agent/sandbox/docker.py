@@ -11,7 +11,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from delphi_agent.sandbox import scripts
-from delphi_agent.sandbox.base import BIN, NOBODY, WORKSPACE, Sandbox, SandboxError, SandboxSpec
+from delphi_agent.sandbox.base import (
+    BIN,
+    NOBODY,
+    WORKSPACE,
+    Sandbox,
+    SandboxError,
+    SandboxSpec,
+    sandbox_threads,
+)
 from delphi_agent.sandbox.cgroups import count_memory_kills
 from delphi_agent.sandbox.command import KILLED
 from delphi_agent.sandbox.leftovers import is_abandoned, new_name, sweep_scratch
@@ -120,7 +128,7 @@ class DockerSandbox(ShellSandbox):
     async def dispatch(self, script: str) -> tuple[Reader, Reader]:
         """Uses `docker exec`, since named pipes do not reach into Docker Desktop's virtual machine."""
         arguments = "exec", "--interactive", self._name, "bash", "--norc", "-c", ". /dev/stdin"
-        process = await asyncio.to_thread(self._spawn, *arguments)
+        process = await sandbox_threads.run(self._spawn, *arguments)
         output, report = Reader(process.stdout), Reader(process.stderr)
         Writer(process.stdin).write((script + LINGER).encode(errors="replace"), last=True)
         self.background(_reap(process))
@@ -150,4 +158,4 @@ async def _reap(process: subprocess.Popen[bytes]) -> None:
             await asyncio.sleep(0.5)
     finally:
         process.kill()
-        await asyncio.to_thread(process.wait)
+        await sandbox_threads.run(process.wait)

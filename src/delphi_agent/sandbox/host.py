@@ -44,10 +44,14 @@ class HostSandbox(ShellSandbox):
         await self.ask(f"forget_empty_groups; groups[{command.group}]=1")
 
     async def run(
-        self, argv: Sequence[str], on_output: Callable[[bytes], None], env: Mapping[str, str] | None = None
+        self,
+        argv: Sequence[str],
+        on_output: Callable[[bytes], None],
+        env: Mapping[str, str] | None = None,
+        read_only: bool = False,
     ) -> int:
         env = {name: self._on_host(value) for name, value in (env or {}).items()}
-        return await super().run([self._on_host(argument) for argument in argv], on_output, env)
+        return await super().run([self._on_host(argument) for argument in argv], on_output, env, read_only)
 
     def _on_host(self, argument: str) -> str:
         """Nothing is mounted here, so an argument such as /skills/a/run.sh is given its real path."""

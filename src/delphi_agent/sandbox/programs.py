@@ -1,6 +1,5 @@
 """Finding and starting the host's programs."""
 
-import asyncio
 import os
 import shutil
 import subprocess
@@ -9,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from delphi_agent.sandbox.base import SandboxError
+from delphi_agent.sandbox.base import SandboxError, sandbox_threads
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
 
@@ -59,4 +58,4 @@ async def output_of(argv: Sequence[str], env: Mapping[str, str], timeout: float)
             raise SandboxError(complaint.decode(errors="replace").strip())
         return output.decode(errors="replace")
 
-    return await asyncio.to_thread(run)
+    return await sandbox_threads.run(run)

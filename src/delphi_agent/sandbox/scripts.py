@@ -9,6 +9,8 @@ from delphi_agent.sandbox.base import Limits
 # answers with the status. Its input ends when the server does, however that dies, and then it kills the rest.
 # In a real sandbox it is process 1, which no signal from inside can reach. On the host it knows its commands'
 # process groups instead, and forgets empty ones before their ids can be used again.
+# kill_tree kills a group and the groups that its processes started, as `timeout` does. It stops each first,
+# so that none can start another meanwhile. In stat, the name is followed by state, parent and group.
 KEEPER = r"""
 LC_ALL=C
 set -m
@@ -16,8 +18,26 @@ groups=()
 forget_empty_groups() {
   for group in ${!groups[@]}; do kill -0 -- -$group || unset "groups[$group]"; done
 }
+kill_tree() {
+  local doomed=() members=() grew=1 file stat fields pid group
+  kill -STOP -- -$1 || return
+  doomed[$1]=1
+  while ((grew)); do
+    grew=0
+    for file in /proc/[0-9]*/stat; do
+      stat=
+      read -r -d '' stat <"$file"
+      fields=(${stat##*) })
+      pid=${stat%% *} group=${fields[2]}
+      ((group > 1 && !members[pid] && (doomed[group] || members[fields[1]]))) || continue
+      ((doomed[group])) || kill -STOP -- -$group
+      members[pid]=1 doomed[group]=1 grew=1
+    done
+  done
+  for group in ${!doomed[@]}; do kill -9 -- -$group; done
+}
 kill_all() {
-  if [ $$ = 1 ]; then kill -9 -1; else for group in ${!groups[@]}; do kill -9 -- -$group; done; fi
+  if [ $$ = 1 ]; then kill -9 -1; else for group in ${!groups[@]}; do kill_tree $group; done; fi
 }
 has_tasks() {
   [ $$ = 1 ] && tasks=(/proc/[0-9]*/task/*) && [ ${#tasks[@]} -ge $1 ]

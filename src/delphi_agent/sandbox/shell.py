@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from delphi_agent.sandbox import scripts
-from delphi_agent.sandbox.base import WORKSPACE, SandboxError, SandboxSpec
+from delphi_agent.sandbox.base import WORKSPACE, SandboxError, SandboxSpec, sandbox_threads
 from delphi_agent.sandbox.command import Command
 from delphi_agent.sandbox.disk import DiskMeter
 from delphi_agent.sandbox.leftovers import Scratch
@@ -82,7 +82,11 @@ class ShellSandbox(ABC):
         raise SandboxError(f"The sandbox did not start: {complaint}")
 
     async def run(
-        self, argv: Sequence[str], on_output: Callable[[bytes], None], env: Mapping[str, str] | None = None
+        self,
+        argv: Sequence[str],
+        on_output: Callable[[bytes], None],
+        env: Mapping[str, str] | None = None,
+        read_only: bool = False,
     ) -> int:
         script = scripts.command(argv, env or {}, self.folder, self.spec.limits, self.setup)
         if "\0" in script:
@@ -94,13 +98,21 @@ class ShellSandbox(ABC):
             status = await command.wait()
             await command.drain(self.silence)
         except asyncio.CancelledError:
-            await uninterrupted(self._kill(starting))
+            # One that writes nothing is given longer, since giving up takes the other commands along.
+            await uninterrupted(self._kill(starting, ANSWER_SECONDS if read_only else KILL_SECONDS))
             raise
         finally:
             self._running -= 1
-        for notice in await self._limits_hit(status):
-            on_output(f"\n[{notice}]\n".encode())
+        if not read_only:
+            for notice in await self._limits_hit(status):
+                on_output(f"\n[{notice}]\n".encode())
         return status
+
+    async def busy(self) -> bool:
+        try:
+            return self._watching and await uninterrupted(self.ask("is_busy"))
+        except SandboxError:
+            return True  # it is closing, and what ran in it may not be dead yet
 
     async def close(self) -> None:
         if self._connected:
@@ -149,7 +161,7 @@ class ShellSandbox(ABC):
                 self.scratch.remove()
                 raise
 
-        await asyncio.to_thread(prepare)
+        await sandbox_threads.run(prepare)
         self._answers = Reader(self.process.stdout)
         self._complaints = Reader(self.process.stderr)
         self._requests = Writer(self.process.stdin)
@@ -168,7 +180,7 @@ class ShellSandbox(ABC):
             self.scratch.remove()
 
         self._requests.close()
-        await asyncio.to_thread(end)
+        await sandbox_threads.run(end)
         self._answers.close()
         self._complaints.close()
         await cancel_all(self._tasks)
@@ -176,7 +188,8 @@ class ShellSandbox(ABC):
             await command.close()
 
     async def _start(self, script: str, on_output: Callable[[bytes], None]) -> Command:
-        await self._make_room()
+        if not any(command.running for command in self._commands):  # or else the crowd may be that call's
+            await self._make_room()
         try:
             command = Command(*await self.dispatch(script), on_output)
         except OSError as error:
@@ -200,11 +213,11 @@ class ShellSandbox(ABC):
             while await self.ask(f"kill_crowd {half}"):
                 await asyncio.sleep(0.01)
 
-    async def _kill(self, starting: asyncio.Task[Command]) -> None:
+    async def _kill(self, starting: asyncio.Task[Command], seconds: float) -> None:
         try:
-            async with asyncio.timeout(KILL_SECONDS):
+            async with asyncio.timeout(seconds):
                 command = await asyncio.shield(starting)
-                await self.ask(f"kill -9 -- -{command.group}")
+                await self.ask(f"kill_tree {command.group}")
                 await command.wait()
             await command.drain(self.silence, longest=self.silence)
         except (SandboxError, TimeoutError):

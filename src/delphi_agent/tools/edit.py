@@ -1,6 +1,5 @@
 """The `edit` tool."""
 
-import asyncio
 from contextlib import suppress
 from itertools import pairwise
 
@@ -10,7 +9,7 @@ from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.diff import Change, apply, common_ends, split_lines, unified_diff
 from delphi_agent.tools.files import PATH, save
 from delphi_agent.tools.matching import Matcher, unix_endings
-from delphi_agent.tools.paths import Location, locate, open_file, require_writable
+from delphi_agent.tools.paths import Location, file_threads, locate, open_file, require_writable
 
 MAX_FILE_BYTES = 16 << 20
 MAX_EDITS = 200
@@ -34,7 +33,7 @@ def _prepare(arguments: Arguments) -> Arguments:
 async def _edit(arguments: Arguments, context: ToolContext) -> Output:
     location = await locate(context.environment, arguments["path"])
     require_writable(location)
-    data, diff = await asyncio.to_thread(_edited, location, arguments["edits"])
+    data, diff = await file_threads.run(_edited, location, arguments["edits"])
     await save(location, data, context)
     count = len(arguments["edits"])
     return Output(f"Made {count} edit{'s' * (count > 1)} in {location}", details={"diff": diff})

@@ -8,6 +8,7 @@ from delphi_agent.agent.tools import ToolError
 from delphi_agent.sandbox.base import NO_SANDBOX_HINT, Backend, Limits, Sandbox, SandboxError, SandboxSpec
 from delphi_agent.sandbox.leftovers import Scratch
 from delphi_agent.tasks import uninterrupted
+from delphi_agent.workspace.tree import Snapshot
 from delphi_agent.workspace.working_copy import Workspace
 
 OUTPUTS = "/outputs"  # where the whole output of a command is kept when its result shows only the end
@@ -60,6 +61,10 @@ class Environment:
                 return self._sandbox
             workspace = await self.workspace.path()
             return await self._start(self.backend, workspace)
+
+    async def snapshot(self) -> Snapshot:
+        """Stores the files, though background processes may be at work on them."""
+        return await self.workspace.snapshot(in_use=self._sandbox is not None and await self._sandbox.busy())
 
     async def stop(self) -> None:
         """Kills every command and background process."""

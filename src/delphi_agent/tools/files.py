@@ -1,6 +1,5 @@
 """The `read`, `write` and `ls` tools."""
 
-import asyncio
 import heapq
 import os
 import re
@@ -14,10 +13,19 @@ from delphi_agent.tasks import uninterrupted
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.images import MAX_IMAGE_BYTES, image_format, load_image
 from delphi_agent.tools.output import MAX_BYTES, MAX_LINES, head
-from delphi_agent.tools.paths import Location, Missing, locate, open_file, open_folder, replace_file
+from delphi_agent.tools.paths import (
+    Location,
+    Missing,
+    file_threads,
+    locate,
+    open_file,
+    open_folder,
+    replace_file,
+)
 
 PATH = {"type": "string", "description": "Absolute, or relative to /workspace"}
 MAX_SKIPPED_BYTES = 1 << 30  # a sparse file can be endless at no cost to its maker
+MAX_RESPELLED = 512  # characters of a path; normalising takes quadratic time in a run of accents
 LS_LIMIT = 500
 SMALL_FOLDER = 200  # entries; listing these takes about as long as handing the job to a thread
 
@@ -26,32 +34,47 @@ async def _read(arguments: Arguments, context: ToolContext) -> Output:
     location = await locate(context.environment, arguments["path"])
     offset = max(int(arguments.get("offset", 1)), 1)
     limit = min(int(arguments.get("limit", MAX_LINES)), MAX_LINES)
-    for relative in _spellings(location.relative):
-        with suppress(Missing):
-            spelled = location._replace(relative=relative)
-            return await asyncio.to_thread(_read_file, spelled, offset, limit, context.images)
-    raise Missing(f"{location} does not exist.")
+    try:
+        return await _show(location, offset, limit, context.images)
+    except Missing:
+        for relative in await file_threads.run(_look_alikes, location.relative):
+            with suppress(Missing):
+                return await _show(location._replace(relative=relative), offset, limit, context.images)
+        raise
 
 
-def _spellings(path: str) -> list[str]:
-    """The path, then the look-alikes that macOS and word processors put in names."""
+def _look_alikes(path: str) -> list[str]:
+    """The other spellings that macOS and word processors put in names."""
+    if len(path) > MAX_RESPELLED:
+        return []
     spaced = (path, re.sub(r"\s", " ", path), re.sub(r" (?=[AP]M\b)", "\u202f", path))
     quoted = [form for text in spaced for form in (text, text.replace("'", "’"), text.replace("’", "'"))]
     composed = [unicodedata.normalize(form, text) for form in ("NFC", "NFD") for text in quoted]
-    return list(dict.fromkeys(quoted + composed))
+    return [other for other in dict.fromkeys(quoted + composed) if other != path]
 
 
-def _read_file(location: Location, offset: int, limit: int, images: bool) -> Output:
+async def _show(location: Location, offset: int, limit: int, images: bool) -> Output:
+    def image_bytes() -> bytes:
+        with open_file(location) as file:
+            return file.read(MAX_IMAGE_BYTES + 1)
+
+    if output := await file_threads.run(_read_text, location, offset, limit, images):
+        return output
+    try:
+        return Output(f"Image {location}", images=[await load_image(image_bytes)])
+    except ValueError as error:
+        raise ToolError(f"{location} cannot be shown: {error}.") from None
+
+
+def _read_text(location: Location, offset: int, limit: int, images: bool) -> Output | None:
+    """None for an image that the model can see."""
     with open_file(location) as file:
         start = file.read(4096)
         file.seek(0)
         if kind := image_format(start):
-            if not images:
-                return Output(f"{location} is a {kind.upper()} image, and this model cannot see images.")
-            try:
-                return Output(f"Image {location}", images=[load_image(file.read(MAX_IMAGE_BYTES + 1))])
-            except ValueError as error:
-                raise ToolError(f"{location} cannot be shown: {error}.") from None
+            if images:
+                return None
+            return Output(f"{location} is a {kind.upper()} image, and this model cannot see images.")
         if b"\0" in start:
             raise ToolError(
                 f"{location} is neither UTF-8 text nor an image. Inspect or convert it with bash."
@@ -93,7 +116,7 @@ def _page(text: str, offset: int, limit: int) -> str:
 
 async def save(location: Location, data: bytes, context: ToolContext) -> None:
     """Replaces a file. A thread cannot be stopped, so an abort waits for it."""
-    await uninterrupted(asyncio.to_thread(replace_file, location, data, context.environment.workspace.owner))
+    await uninterrupted(file_threads.run(replace_file, location, data, context.environment.workspace.owner))
 
 
 async def _write(arguments: Arguments, context: ToolContext) -> Output:
@@ -110,7 +133,7 @@ async def _ls(arguments: Arguments, context: ToolContext) -> Output:
     limit = min(int(arguments.get("limit", LS_LIMIT)), MAX_LINES)
     entries = _first_entries(location, SMALL_FOLDER, looking_at=SMALL_FOLDER)
     if len(entries) == SMALL_FOLDER:
-        entries = await asyncio.to_thread(_first_entries, location, limit + 1)
+        entries = await file_threads.run(_first_entries, location, limit + 1)
     names = "\n".join(name + "/" * is_folder for _, name, is_folder in entries[:limit])
     text, cut = head(os.fsencode(names).decode(errors="replace"))
     if cut or len(entries) > limit:

@@ -1,10 +1,8 @@
 """`@tool`, which makes a tool of a typed Python function."""
 
 import asyncio
-import contextvars
 import inspect
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, get_args, get_origin, get_type_hints, overload
@@ -15,13 +13,13 @@ from pydantic_core import to_json
 
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolError
 from delphi_agent.data import explain
+from delphi_agent.tasks import Threads
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.names import legal_name
 
 Function = Callable[..., Any]
 
-# Not the loop's own pool, where slow functions would hold up the server's file work.
-_threads = ThreadPoolExecutor(64, thread_name_prefix="tool")
+_threads = Threads("tool")
 
 
 @overload
@@ -143,7 +141,7 @@ async def _call(function: Function, hidden: list[str], context: ToolContext) -> 
 
     call = partial(function, **{name: replace(context, update=update) for name in hidden})
     try:
-        result = await loop.run_in_executor(_threads, contextvars.copy_context().run, call)
+        result = await _threads.run(call)
     finally:
         waiting = False
     return await result if inspect.isawaitable(result) else result  # an async function in a plain wrapper

@@ -4,11 +4,11 @@ import base64
 import io
 import re
 import struct
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from delphi_agent.llm.messages import Image
+from delphi_agent.tasks import Threads
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -24,7 +24,7 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _ORIENTATION = 0x0112
-_decoding = threading.Lock()  # a decoded image can take 200 MB, so one at a time
+_decoder = Threads("images", 1)  # a decoded image can take 200 MB, so one at a time
 
 
 def image_format(data: bytes) -> str | None:
@@ -33,17 +33,21 @@ def image_format(data: bytes) -> str | None:
     return found.lastgroup if found else None
 
 
-def load_image(data: bytes) -> Image:
-    """Checks an image, and shrinks or converts it if need be. Blocks. Raises ValueError with the cause."""
+async def load_image(read: Callable[[], bytes]) -> Image:
+    """Raises ValueError with the cause. `read` is called in its turn, so waiting images take no memory."""
+    return await _decoder.run(lambda: fit_image(read()))
+
+
+def fit_image(data: bytes) -> Image:
+    """Checks an image, and shrinks or converts it if need be."""
     kind = image_format(data)
     if not kind:
         raise ValueError("it is not a JPEG, PNG, GIF, WebP or BMP image")
     if len(data) > MAX_IMAGE_BYTES:
-        raise ValueError(f"the image is larger than {MAX_IMAGE_BYTES >> 20} MB")
-    with _decoding:
-        picture, as_is = _decode(data, kind)
-        if not as_is:
-            kind, data = next(found for found in _encodings(picture, kind) if len(found[1]) <= MAX_SENT_BYTES)
+        raise ValueError(f"the image is larger than {MAX_IMAGE_BYTES >> 20} MiB")
+    picture, as_is = _decode(data, kind)
+    if not as_is:
+        kind, data = next(found for found in _encodings(picture, kind) if len(found[1]) <= MAX_SENT_BYTES)
     return Image(media_type=f"image/{kind}", data=base64.b64encode(data).decode())
 
 

@@ -8,6 +8,8 @@ from itertools import accumulate
 
 # Working in blocks lets other threads run in between. A block ends with a line, if one ends within reach.
 _BLOCK = re.compile(r".{1,2048}[^\n]{0,2048}\n?", re.DOTALL)
+# Normalising takes quadratic time in a run of accents, so a run longer than any language's is done in pieces.
+_ACCENTS = re.compile(r"((?:[^\w\0-\x7f]|[\uff9e\uff9f]){30})")
 _TO_ASCII = str.maketrans("‘’‚‛“”„‟‐‒–—―−\u1680", "''''\"\"\"\"------ ")
 
 
@@ -17,7 +19,8 @@ def unix_endings(text: str) -> str:
 
 def _fold(text: str) -> str:
     if not text.isascii():
-        text = unicodedata.normalize("NFKC", text).translate(_TO_ASCII)
+        pieces = (unicodedata.normalize("NFKC", piece) for piece in _ACCENTS.split(text))
+        text = "".join(pieces).translate(_TO_ASCII)
     *lines, unfinished = text.split("\n")
     return "\n".join([*(line.rstrip(" \t\r") for line in lines), unfinished])
 

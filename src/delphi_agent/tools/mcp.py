@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import orjson
@@ -174,7 +175,7 @@ async def _output(result: "types.CallToolResult", sees_images: bool) -> Output:
             lines.append(f"[Image left out: a result may hold {MAX_IMAGES}.]")
         else:
             try:
-                images.append(await asyncio.to_thread(_image, block.data))
+                images.append(await load_image(partial(base64.b64decode, block.data)))
                 lines.append(f"[Image {len(images)}]")
             except ValueError as error:
                 lines.append(f"[Image left out: {error}.]")
@@ -192,7 +193,3 @@ def _repeats(lines: list[str], structured: Any) -> bool:
             if line == structured or orjson.loads(line) == structured:
                 return True
     return False
-
-
-def _image(data: str) -> Image:
-    return load_image(base64.b64decode(data))

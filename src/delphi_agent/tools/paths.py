@@ -17,13 +17,15 @@ from typing import BinaryIO, NamedTuple
 
 from delphi_agent.agent.tools import ToolError
 from delphi_agent.sandbox.base import WORKSPACE
+from delphi_agent.tasks import Threads
 from delphi_agent.tools.environment import Environment
+from delphi_agent.workspace.restore import Owner
 
 MAX_PATH = 4096
 MAX_STEPS = 256  # names walked for one path, those in links included
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
-Owner = tuple[int, int] | None
+file_threads = Threads("files")
 
 
 class Missing(ToolError):

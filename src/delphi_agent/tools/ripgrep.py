@@ -10,7 +10,7 @@ from delphi_agent.agent.tools import ToolError
 from delphi_agent.sandbox.base import Sandbox, SandboxError, SandboxSpec
 from delphi_agent.sandbox.host import HostBackend
 from delphi_agent.tools.environment import Environment
-from delphi_agent.tools.paths import Location, open_file, open_folder
+from delphi_agent.tools.paths import Location, file_threads, open_file, open_folder
 
 TIMEOUT_SECONDS = 30
 # $1 is the folder to start in, and $2 matches the lines whose path fits the glob. ripgrep's own --glob would
@@ -42,7 +42,7 @@ async def ripgrep(
     take: Callable[[str], bool],
 ) -> None:
     """Gives `take` each line of the output until it answers False. A line starts with a path in the mount."""
-    await asyncio.to_thread(_check, location, environment.on_host)
+    await file_threads.run(_check, location, environment.on_host)
     wanted_lines, filters = _filters(location, glob)
     if environment.on_host:
         filters += _own_ignore_files(location)
@@ -76,7 +76,7 @@ async def ripgrep(
 
     try:
         async with _sandbox(environment, location) as sandbox, asyncio.timeout(TIMEOUT_SECONDS) as deadline:
-            status = await sandbox.run(argv, on_output)
+            status = await sandbox.run(argv, on_output, read_only=True)
     except TimeoutError:
         if more:
             raise ToolError(f"The search was stopped after {TIMEOUT_SECONDS} s. Narrow the path.") from None

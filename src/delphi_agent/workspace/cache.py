@@ -7,10 +7,11 @@ import logging
 import os
 import secrets
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from delphi_agent.tasks import cancel_all
 from delphi_agent.workspace.capture import Known
@@ -19,13 +20,15 @@ from delphi_agent.workspace.objects import Objects
 from delphi_agent.workspace.packs import Packs
 from delphi_agent.workspace.restore import Owner
 from delphi_agent.workspace.threads import in_thread
-from delphi_agent.workspace.tree import Tree
+from delphi_agent.workspace.tree import FileInfo, Tree
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 MAX_KEPT = 256
 MAX_KEPT_BYTES = 8 << 30
-MAX_KEPT_PATHS = 100_000  # each takes about 1 KB of memory
+MAX_KEPT_WEIGHT = 100_000  # about 100 MB of memory
+MAX_BUILDING = 4  # trees and listings at once; more threads than this starve the event loop
 _PREFIX = "delphi-process-"
 
 
@@ -41,6 +44,8 @@ class Trees:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._kept: dict[tuple[str, str | None], Tree] = {}
+        self._loading: dict[tuple[str, str], asyncio.Task[Tree]] = {}
+        self._building = asyncio.Semaphore(MAX_BUILDING)
 
     def packs(self, key: str) -> Packs:
         return Packs(self._objects, key)
@@ -48,19 +53,41 @@ class Trees:
     async def get(self, key: str, snapshot: str | None) -> Tree:
         if snapshot is None:
             return Tree()
-        tree = self._kept.get((key, snapshot)) or await in_thread(lambda: self.packs(key).load(snapshot))
+        tree = self._kept.get((key, snapshot)) or await asyncio.shield(self._load(key, snapshot))
         self.keep(key, tree)
         return tree
+
+    async def listing(self, key: str, snapshot: str | None) -> list[FileInfo]:
+        tree = await self.get(key, snapshot)
+        return await self._build(lambda: tree.listing)
 
     def keep(self, key: str, tree: Tree) -> None:
         self._kept.pop((key, tree.id), None)
         self._kept[key, tree.id] = tree
-        paths = sum(len(tree.entries) for tree in self._kept.values())
-        while len(self._kept) > MAX_KEPT or (paths > MAX_KEPT_PATHS and len(self._kept) > 1):
-            paths -= len(self._kept.pop(next(iter(self._kept))).entries)
+        weight = sum(tree.weight for tree in self._kept.values())
+        while len(self._kept) > MAX_KEPT or (weight > MAX_KEPT_WEIGHT and len(self._kept) > 1):
+            weight -= self._kept.pop(next(iter(self._kept))).weight
 
     def forget(self, key: str) -> None:
         self._kept = {name: tree for name, tree in self._kept.items() if name[0] != key}
+
+    def _load(self, key: str, snapshot: str) -> asyncio.Task[Tree]:
+        """All who ask meanwhile share one load, which goes on if some of them leave."""
+
+        def done(task: asyncio.Task[Tree]) -> None:
+            del self._loading[key, snapshot]
+            if not task.cancelled():
+                task.exception()  # not worth a log line if all have left
+
+        if (key, snapshot) not in self._loading:
+            task = asyncio.create_task(self._build(lambda: self.packs(key).load(snapshot)))
+            task.add_done_callback(done)
+            self._loading[key, snapshot] = task
+        return self._loading[key, snapshot]
+
+    async def _build(self, job: Callable[[], T]) -> T:
+        async with self._building:
+            return await in_thread(job)
 
 
 class Directories:
@@ -112,11 +139,11 @@ class Directories:
         self.forget(key)
         self._idle[key] = directory
         trees = [idle.known.tree for idle in self._idle.values()]
-        size, paths = sum(tree.size for tree in trees), sum(len(tree.entries) for tree in trees)
+        size, weight = sum(tree.size for tree in trees), sum(tree.weight for tree in trees)
         for oldest, tree in zip(list(self._idle)[:-1], trees, strict=False):
-            if len(self._idle) <= MAX_KEPT and size <= MAX_KEPT_BYTES and paths <= MAX_KEPT_PATHS:
+            if len(self._idle) <= MAX_KEPT and size <= MAX_KEPT_BYTES and weight <= MAX_KEPT_WEIGHT:
                 break
-            size, paths = size - tree.size, paths - len(tree.entries)
+            size, weight = size - tree.size, weight - tree.weight
             self.forget(oldest)
 
     def forget(self, key: str) -> None:

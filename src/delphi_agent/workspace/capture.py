@@ -14,7 +14,10 @@ from delphi_agent.workspace.tree import BLOCK, Budget, Entries, Entry, Snapshot,
 
 
 class Stamp(NamedTuple):
-    """Every write moves `ctime_ns`, and no user can set it, so an equal stamp means an unchanged file."""
+    """A write moves `ctime_ns`, and no user can set it, so an equal stamp means an unchanged file.
+
+    Through a memory map only the first write does, so no new stamp is kept while a process may hold one.
+    """
 
     mode: int
     size: int
@@ -84,7 +87,7 @@ def blocks(fd: int, size: int) -> Iterator[tuple[int, bytes]]:
         position += BLOCK
 
 
-def capture(root: Path, known: Known, packs: Packs, limit: int) -> tuple[Known, Snapshot]:
+def capture(root: Path, known: Known, packs: Packs, limit: int, in_use: bool) -> tuple[Known, Snapshot]:
     """Stores what differs from `known`. FIFOs and sockets are left out. Raises `TooLarge` over the limit."""
     started = time.time_ns()
     with Cursor(root, READ) as cursor, Writer(packs, known.tree) as writer:
@@ -113,7 +116,8 @@ def capture(root: Path, known: Known, packs: Packs, limit: int) -> tuple[Known, 
                 if stamp.names > 1 and entry.kind == "file":
                     first_names[stamp.inode] = path
         tree, snapshot = writer.commit(entries)
-    return Known(tree, settled({path: stamps[path] for path in entries}, started)), snapshot
+    kept = {path: stamps[path] for path in entries if not in_use or known.stamps.get(path) == stamps[path]}
+    return Known(tree, settled(kept, started)), snapshot
 
 
 def _read(cursor: Cursor, path: str, stamp: Stamp, writer: Writer, budget: Budget) -> Entry | None:

@@ -13,6 +13,7 @@ from delphi_agent.errors import BadRequest, NotFound, TooLarge
 BLOCK = 1 << 19  # files are stored in blocks, so that a small change to a large file stores little
 # A tree is held in memory, so empty files and long paths have limits too.
 MAX_PATHS = 250_000
+MAX_PATH_BYTES = 4096
 MAX_PATH_TEXT = 64 << 20
 LATEST_TIME = 1 << 33  # in seconds; every common file system can hold it
 
@@ -66,6 +67,8 @@ class Tree:
         self.layers = layers
         self.id = layers[-1].id if layers else None
         self.size = size_of(self.entries)
+        text = sum(len(path) + len(entry.target) for path, entry in self.entries.items())
+        self.weight = len(self.entries) + text // 1000  # roughly the KB of memory that it takes
 
     @cached_property
     def listing(self) -> list[FileInfo]:
@@ -78,7 +81,7 @@ class Tree:
 
     def resolve(self, path: str, follow_last: bool) -> str:
         """The entry's path for a path that a caller gave. Links are followed while they stay inside."""
-        pending, here, links = clean(path).split("/")[::-1], "", 0
+        pending, here, links = clean(path.removeprefix("/workspace/")).split("/")[::-1], "", 0
         while pending:
             name = pending.pop()
             if name == ".." and here:
@@ -140,6 +143,8 @@ class Budget:
             raise TooLarge(f"The workspace would pass its limit of {self._limit:,} bytes")
 
     def add_path(self, path: str, target: str = "") -> None:
+        if len(os.fsencode(path)) > MAX_PATH_BYTES:
+            raise TooLarge(f"A path may have at most {MAX_PATH_BYTES:,} bytes: {shown(path)[:100]}...")
         self._paths += 1
         self._text += len(path) + len(target)
         if self._paths > MAX_PATHS:

@@ -60,8 +60,8 @@ class Workspace:
                 return self._directory.path
             return await self._restore()
 
-    async def snapshot(self) -> Snapshot:
-        """Stores what changed since the last snapshot."""
+    async def snapshot(self, in_use: bool = False) -> Snapshot:
+        """Stores what changed since the last snapshot. `in_use` says that processes may still be writing."""
         async with self._busy:
             directory = self._directory
             if not directory or not self._restored or self._is_scratch:
@@ -72,7 +72,7 @@ class Workspace:
             packs = self._trees.packs(self._key)
             with _translated("stored"):
                 directory.known, snapshot = await in_thread(
-                    lambda: capture(directory.path, directory.known, packs, self.limit)
+                    lambda: capture(directory.path, directory.known, packs, self.limit, in_use)
                 )
             self._snapshot, self._measured = snapshot.id, True
             return snapshot

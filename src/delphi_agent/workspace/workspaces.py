@@ -71,8 +71,7 @@ class Workspaces:
 
     async def listing(self, key: str, snapshot: str | None) -> list[FileInfo]:
         """Sorted by path. The list is shared between callers, who must not change it."""
-        tree = await self._trees.get(key, snapshot)
-        return await in_thread(lambda: tree.listing)
+        return await self._trees.listing(key, snapshot)
 
     async def read(self, key: str, snapshot: str | None, path: str) -> tuple[int, AsyncIterator[bytes]]:
         tree = await self._trees.get(key, snapshot)
