@@ -5,11 +5,11 @@ FROM ${BASE} AS build
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3-venv
 RUN python3 -m venv /opt/delphi
 COPY . /source
-RUN /opt/delphi/bin/pip install --no-cache-dir '/source[otel]'
+RUN /opt/delphi/bin/pip install --no-cache-dir -c /source/constraints.txt '/source[otel]'
 
 FROM ${BASE}
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends bubblewrap ca-certificates docker-cli python3 ripgrep tini \
+    && apt-get install -y --no-install-recommends bubblewrap ca-certificates docker-cli python3 tini \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/delphi /opt/delphi
 ENV PATH=/opt/delphi/bin:$PATH HOST=0.0.0.0 PORT=8080 PI_DATA_DIR=/var/lib/delphi

@@ -28,12 +28,9 @@ need() {
     "${apt[@]}" install -y --no-install-recommends "${missing[@]}" </dev/null >/dev/null
 }
 
-# Installs what the agent's tools run, where it can. The server starts without them, and says what is missing.
+# Installs the sandbox, where it can. The server starts without it, and says what is missing.
 set_up_programs() {
-    local missing=()
-    [[ $(uname) != Linux ]] || command -v bwrap >/dev/null || missing+=(bubblewrap)
-    [[ -x $VENV/bin/rg ]] || command -v rg >/dev/null || missing+=(ripgrep)
-    ((${#missing[@]} == 0)) || need "${missing[@]}" || say "Going on without: ${missing[*]}"
+    [[ $(uname) != Linux ]] || command -v bwrap >/dev/null || need bubblewrap || say "Going on without bubblewrap"
 }
 
 find_python() {

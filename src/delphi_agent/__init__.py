@@ -22,7 +22,7 @@ _EXPORTS = {
         "Unavailable",
     ],
     "llm.provider": ["ModelError", "Provider"],
-    "llm.scripted": ["ScriptedModel", "call", "say"],
+    "llm.scripted": ["ScriptedModel", "call", "fail", "say", "think"],
     "sdk.answers": ["allow", "deny", "tool_result"],
     "sdk.client": ["Delphi"],
     "sdk.events": ["Event"],
@@ -57,7 +57,9 @@ if TYPE_CHECKING:
     from delphi_agent.llm.provider import Provider as Provider
     from delphi_agent.llm.scripted import ScriptedModel as ScriptedModel
     from delphi_agent.llm.scripted import call as call
+    from delphi_agent.llm.scripted import fail as fail
     from delphi_agent.llm.scripted import say as say
+    from delphi_agent.llm.scripted import think as think
     from delphi_agent.sdk.answers import allow as allow
     from delphi_agent.sdk.answers import deny as deny
     from delphi_agent.sdk.answers import tool_result as tool_result

@@ -6,6 +6,7 @@ import random
 import time
 from functools import lru_cache
 from typing import Any
+from urllib.parse import urlsplit
 
 import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -33,6 +34,17 @@ class Given(Record):
         return {key: v for key, v in given.items() if v is not None} if isinstance(given, dict) else given
 
 
+class Section(BaseModel):
+    """A part of the settings file: its keys are kebab-case, and an unknown one is an error."""
+
+    model_config = ConfigDict(
+        alias_generator=lambda name: name.replace("_", "-"),
+        validate_by_name=True,
+        extra="forbid",
+        defer_build=True,
+    )
+
+
 def new_id(prefix: str) -> str:
     """An id that sorts by the time it was made, which keeps index writes together."""
     return f"{prefix}_{time.time_ns() // 1000:013x}{_random.getrandbits(60):015x}"
@@ -40,6 +52,14 @@ def new_id(prefix: str) -> str:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def is_http_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
 def now_ms() -> int:

@@ -29,6 +29,11 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
+async def resolved(value: T | Awaitable[T]) -> T:
+    """What a user's function gave, whether it is async or not."""
+    return await value if isinstance(value, Awaitable) else value
+
+
 def is_cancellation(error: BaseException) -> bool:
     """Whether this task is being cancelled. A user's code can let a CancelledError of its own escape."""
     task = asyncio.current_task()

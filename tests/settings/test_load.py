@@ -236,6 +236,8 @@ JWT = "PI_AUTH=jwt\nPI_JWT_ISSUER=i\nPI_JWT_AUDIENCE=a\n"
         ("MONGODB_URI=mongodb://u:hunter2@a.example\nPI_WORKSPACE_BUCKET=b", "needs REDIS_URL"),
         ("MONGODB_URI=mongodb://u:hunter2@a.example\nREDIS_HOST=a.example", "needs PI_WORKSPACE_BUCKET"),
         ("PI_WORKSPACE_BUCKET=https://s3.example/files", "PI_WORKSPACE_BUCKET: must be a bucket's name"),
+        ("PI_WORKSPACE_BUCKET=file://snapshots", "file:// URL with an absolute path"),
+        ("PI_WORKSPACE_BUCKET=file://localhost/srv/x", "file:// URL with an absolute path"),
         ("PI_WORKSPACE_S3_ENDPOINT=s3.example:9000", "PI_WORKSPACE_S3_ENDPOINT: must be a URL"),
         ("PI_WORKSPACE_S3_ENDPOINT=http://s3.example", "needs PI_WORKSPACE_BUCKET"),
         ("PI_WORKSPACE_S3_SK=hunter2", "set both PI_WORKSPACE_S3_AK and"),

@@ -10,12 +10,11 @@ import pytest_asyncio
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from delphi_agent.agent.tools import Category, Output, ToolError
+from delphi_agent.agent.tools import Category, Output, ToolError, legal_name
 from delphi_agent.settings.schema import McpServer
 from delphi_agent.tools import mcp
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.mcp import McpServers
-from delphi_agent.tools.names import legal_name
 from tests.support.mcp_server import STDIO, HttpServer
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

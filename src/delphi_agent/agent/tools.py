@@ -1,10 +1,12 @@
 """The tool protocol."""
 
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
+from delphi_agent.data import digest
 from delphi_agent.llm.messages import Image, Text, ToolCall, ToolResult
 from delphi_agent.llm.provider import ToolSpec
 
@@ -67,3 +69,14 @@ class Tool(ToolSpec, Generic[C]):
     changes_files: bool = False  # its result is committed with a snapshot
     repeatable: bool = False  # has no effect outside the workspace, so it may run again after a crash
     prepare: Callable[[Arguments], Arguments] | None = None  # mends known misshapes before validation
+
+
+def legal_name(text: str) -> str:
+    """A tool name that every provider accepts.
+
+    One that must change ends in a hash. It depends on `text` alone, so that policies can rely on it.
+    """
+    legal = re.sub(r"[^A-Za-z0-9_-]", "_", text)
+    if legal == text and 0 < len(text) <= 64:
+        return text
+    return f"{legal[:55]}_{digest(text)[:8]}"

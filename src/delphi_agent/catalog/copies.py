@@ -6,8 +6,6 @@ nothing copies nothing, and copies share their files by hard links.
 """
 
 import codecs
-import fcntl
-import hashlib
 import logging
 import os
 import shutil
@@ -20,6 +18,8 @@ from typing import NamedTuple
 
 from delphi_agent.catalog.resources import Resource
 from delphi_agent.catalog.skills import Skill
+from delphi_agent.data import digest
+from delphi_agent.folders import claim_folder, sweep_folders
 
 log = logging.getLogger(__name__)
 
@@ -91,8 +91,9 @@ class Copies:
     def make(self, items: Iterable[Item]) -> Path:
         """A folder with these items, which never changes."""
         plan = list(dict.fromkeys(items))
-        home = self._open_home()
-        copy = home / hashlib.sha256(ascii(plan).encode()).hexdigest()[:32]
+        self._home = self._home or claim_folder(self._root, "")
+        home = self._home[0]
+        copy = home / digest(ascii(plan))[:32]
         if copy.exists():
             return copy
         draft = tempfile.mkdtemp(dir=home)
@@ -122,47 +123,21 @@ class Copies:
                 _copy_file(item.source, item.version, target)
 
     def remove(self, copy: Path) -> None:
-        shutil.rmtree(copy, ignore_errors=True)
+        _remove(copy)
         self._copied = {item: path for item, path in self._copied.items() if not path.startswith(str(copy))}
 
-    def _open_home(self) -> Path:
-        while not self._home:
-            self._root.mkdir(parents=True, exist_ok=True)
-            folder = Path(tempfile.mkdtemp(dir=self._root))
-            if (lock := _lock(folder)) is not None:  # else another process swept it before we locked it
-                self._home = folder, lock
-        return self._home[0]
-
     def sweep(self) -> None:
-        """Removes the copies of processes that died."""
-        for folder in self._root.glob("*"):
-            with suppress(OSError):
-                if (lock := _lock(folder)) is not None:
-                    _discard(folder, lock)
+        sweep_folders(self._root, "", _remove)
 
     def close(self) -> None:
         if self._home:
-            _discard(*self._home)
+            _remove(self._home[0])
+            os.close(self._home[1])
         self._home, self._copied = None, {}
 
 
-def _lock(folder: Path) -> int | None:
-    """A descriptor that holds the folder's lock, or None if it is taken or the folder is gone."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    except FileNotFoundError:
-        return None
-    with suppress(BlockingIOError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if folder.exists():
-            return descriptor
-    os.close(descriptor)
-    return None
-
-
-def _discard(folder: Path, lock: int) -> None:
+def _remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    os.close(lock)
 
 
 def _copy_file(source: str, version: tuple[int, ...], target: str) -> None:

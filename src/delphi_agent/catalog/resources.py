@@ -12,10 +12,15 @@ from delphi_agent.data import Record
 RESOURCES_MOUNT = "/resources"
 
 
-class Resource(Record):
+class ResourceView(Record):
+    """What callers see of a resource."""
+
     name: str  # its path below the resources folder
     path: str  # where the agent finds it
     size: int
+
+
+class Resource(ResourceView):
     file: Path = Field(exclude=True)  # on the host
 
 

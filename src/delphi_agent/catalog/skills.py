@@ -21,7 +21,9 @@ DEFAULT_TIMEOUT_MS = 30_000
 INTERPRETERS = {".sh": "bash", ".bash": "bash", ".py": "python3", ".js": "node", ".mjs": "node"}
 
 
-class Skill(Record):
+class SkillView(Record):
+    """What callers see of a skill."""
+
     name: str
     description: str
     content: str = ""  # the Markdown below the frontmatter
@@ -33,6 +35,9 @@ class Skill(Record):
     metadata: dict[str, Any] = Field(default_factory=dict)
     allowed_tools: str | None = None  # shown only: a skill cannot widen the tool policy
     disable_model_invocation: bool = False  # only a user can call it up, with /skill:name
+
+
+class Skill(SkillView):
     folder: Path = Field(exclude=True)  # on the host
     command: list[str] = Field(default_factory=list, exclude=True)  # the entrypoint, as the sandbox runs it
 

@@ -126,14 +126,11 @@ async def _coordinator(settings: Settings) -> Findings:
         return
     redis = Connection(parse_url(settings.redis_url))
     try:
-        hello = await redis.call("HELLO", 2)
+        version = await redis.check_version()
     except Unavailable as error:
         raise ConfigError(f"{error} Check REDIS_URL or REDIS_HOST, and that the server is up.") from None
     finally:
         await redis.close()
-    version = hello[hello.index(b"version") + 1].decode()
-    if [int(part) for part in version.split(".")[:2]] < [6, 2]:
-        raise ConfigError(f"Redis {version} is too old: version 6.2 or later is needed.")
     yield "ok", f"Redis {version}"
 
 

@@ -66,7 +66,7 @@ class RedisCoordinator:
         self._subscriber.subscribe(self._broadcast)
         self._subscriber.subscribe(self._commands + self._node_id)
         try:
-            await self._check_version()
+            await self._redis.check_version()
             await self._register(ConfigError)
             await self._subscriber.catch_up()
         except BaseException:
@@ -224,12 +224,6 @@ class RedisCoordinator:
     def _on_subscribed(self, channel: str) -> None:
         if channel.startswith(self._streams):
             self._listener.on_signal("watching", channel.removeprefix(self._streams))
-
-    async def _check_version(self) -> None:
-        hello = await self._redis.call("HELLO", 2)
-        version = hello[hello.index(b"version") + 1].decode()
-        if [int(part) for part in version.split(".")[:2]] < [6, 2]:
-            raise ConfigError(f"Redis {version} is too old: version 6.2 or later is needed.")
 
     async def _register(self, conflict: type[Exception]) -> None:
         arguments = (self._origin, self._store_id, REGISTRATION_MS)

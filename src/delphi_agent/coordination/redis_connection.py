@@ -13,7 +13,7 @@ from hiredis import Reader, ReplyError, pack_command
 
 from delphi_agent.coordination.redis_address import Address
 from delphi_agent.coordination.redis_scripts import Script
-from delphi_agent.errors import Unavailable
+from delphi_agent.errors import ConfigError, Unavailable
 
 Argument = str | bytes | int
 Command = tuple[Argument, ...]
@@ -153,6 +153,14 @@ class Connection:
     ) -> Any:
         command = ("EVALSHA", script.sha, len(keys), *keys, *arguments)
         return await (await self._connection()).send(command, script, then)
+
+    async def check_version(self) -> str:
+        """The server's version. Raises ConfigError if it is too old."""
+        hello = await self.call("HELLO", 2)
+        version: str = hello[hello.index(b"version") + 1].decode()
+        if [int(part) for part in version.split(".")[:2]] < [6, 2]:
+            raise ConfigError(f"Redis {version} is too old: version 6.2 or later is needed.")
+        return version
 
     def disconnect(self) -> None:
         if self._wire:

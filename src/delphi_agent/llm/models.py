@@ -3,20 +3,10 @@
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from delphi_agent.data import Section
 from delphi_agent.llm.messages import Usage
-
-
-class Section(BaseModel):
-    """A part of the settings file: its keys are kebab-case, and an unknown one is an error."""
-
-    model_config = ConfigDict(
-        alias_generator=lambda name: name.replace("_", "-"),
-        validate_by_name=True,
-        extra="forbid",
-        defer_build=True,
-    )
 
 
 class Prices(Section):

@@ -1,11 +1,9 @@
 """Finds the provider for a model's `api`."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from importlib.metadata import entry_points
 
-from yarl import URL
-
+from delphi_agent.data import is_http_url
 from delphi_agent.errors import ConfigError
 from delphi_agent.llm.anthropic import AnthropicMessages
 from delphi_agent.llm.http import Http
@@ -40,7 +38,7 @@ class Providers:
 
     def check(self, models: Iterable[Model]) -> None:
         for model in models:
-            if self._uses_http(model) and not _is_http_url(model.base_url):
+            if self._uses_http(model) and not is_http_url(model.base_url):
                 raise ConfigError(
                     f"The model {model.id} needs a base-url that starts with https:// or http://."
                 )
@@ -75,10 +73,3 @@ class Providers:
             except Exception as error:
                 raise ConfigError(f"The provider {model.api!r} could not be loaded: {error!r}") from error
         return self._providers[model.api]
-
-
-def _is_http_url(address: str) -> bool:
-    with suppress(ValueError):
-        url = URL(address)
-        return url.scheme in ("http", "https") and bool(url.host)
-    return False

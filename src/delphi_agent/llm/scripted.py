@@ -4,7 +4,6 @@ model = ScriptedModel([call("write", path="a.txt", content="hi"), say("Written."
 """
 
 import asyncio
-import inspect
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from delphi_agent.llm.messages import Message, Usage
 from delphi_agent.llm.models import Model
 from delphi_agent.llm.provider import ModelError, Request
 from delphi_agent.llm.reply import Reply
+from delphi_agent.tasks import resolved
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,7 @@ class ScriptedModel:
 
     async def _step(self, request: Request) -> Step:
         if callable(self._script):
-            made = self._script(request)
-            step = await made if inspect.isawaitable(made) else made
+            step = await resolved(self._script(request))
         elif is_summary(request):
             step = "A scripted model wrote this in place of a summary."
         else:

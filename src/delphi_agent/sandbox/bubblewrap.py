@@ -27,16 +27,8 @@ FROM_USER = ("--unshare-user", "--uid", str(NOBODY), "--gid", str(NOBODY), "--")
 # --die-with-parent cannot signal another user's process. So `unshare` stays root to take that signal, and
 # the keeper gets a namespace within, from where `unshare` cannot be seen.
 FROM_ROOT = (
-    *(
-        "--cap-drop",
-        "ALL",
-        "--cap-add",
-        "CAP_SETUID",
-        "--cap-add",
-        "CAP_SETGID",
-        "--cap-add",
-        "CAP_SYS_ADMIN",
-    ),
+    *("--cap-drop", "ALL"),
+    *("--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--cap-add", "CAP_SYS_ADMIN"),
     *("--", "unshare", "--pid", "--fork", "--mount-proc", f"--setuid={NOBODY}", f"--setgid={NOBODY}", "--"),
 )
 JOIN_CGROUPS = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shift; exec "$@"'

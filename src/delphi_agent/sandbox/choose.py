@@ -6,15 +6,13 @@ import tempfile
 from pathlib import Path
 
 from delphi_agent.errors import ConfigError
-from delphi_agent.sandbox.base import NO_SANDBOX_HINT, Backend, Limits, SandboxError, SandboxSpec
+from delphi_agent.sandbox.base import Backend, Limits, SandboxError, SandboxSpec
 from delphi_agent.sandbox.bubblewrap import BubblewrapBackend
 from delphi_agent.sandbox.cgroups import own_cgroups
 from delphi_agent.sandbox.docker import DockerBackend
 from delphi_agent.sandbox.host import HostBackend
 from delphi_agent.sandbox.leftovers import Scratch
 from delphi_agent.settings.schema import Settings
-
-__all__ = ["NO_SANDBOX_HINT", "choose_backend", "diagnose"]
 
 TRIAL_LIMITS = Limits(cpu_quota=100_000, memory=1 << 27, pids=32, disk=1 << 20)
 MEND_BUBBLEWRAP = (
@@ -81,9 +79,13 @@ async def _docker(settings: Settings) -> tuple[Backend, str]:
 
 
 def _server_files(settings: Settings) -> list[Path]:
-    named = [".env", "delphi.yaml", settings.environ.get("PI_CONFIG"), os.path.expanduser("~")]
-    if settings.bucket and settings.bucket.startswith("file://"):
-        named.append(settings.bucket.removeprefix("file://"))
+    named = [
+        ".env",
+        "delphi.yaml",
+        settings.environ.get("PI_CONFIG"),
+        os.path.expanduser("~"),
+        settings.snapshot_dir,
+    ]
     return [
         *(Path.cwd(), Path(tempfile.gettempdir()), settings.data_dir, settings.workspaces_root),
         *(*settings.skills_dirs, *settings.prompts_dirs, *settings.resources_dirs),

@@ -1,13 +1,13 @@
 """Answers to a waiting run, by hand or from the caller's handlers."""
 
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from delphi_agent.agent.tools import Output, Tool, ToolError
+from delphi_agent.agent.tools import Output, Tool
 from delphi_agent.sdk.events import Event
 from delphi_agent.store.records import Answer, ClientTool, PendingInput
+from delphi_agent.tasks import resolved
 
 Approve = Callable[[PendingInput], bool | Answer | Awaitable[bool | Answer]]
 
@@ -42,8 +42,7 @@ class Handlers:
     async def answer(self, request: PendingInput, asked_in: Event) -> Answer | None:
         """None if no handler is for this request."""
         if request.kind == "approval" and self.approve:
-            said = self.approve(request)
-            verdict = await said if inspect.isawaitable(said) else said
+            verdict = await resolved(self.approve(request))
             if isinstance(verdict, Answer):
                 return verdict
             if not isinstance(verdict, bool):  # "no" is true, and must not allow anything
@@ -73,7 +72,5 @@ async def _run(tool: Tool[Any], request: PendingInput, event: Event) -> Output:
     )
     try:
         return await tool.run(request.args, context)
-    except ToolError as error:
-        return Output(str(error), is_error=True)
     except Exception as error:
-        return Output(f"The tool failed with {error!r}", is_error=True)
+        return Output.of_error(error)

@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import orjson
 
-from delphi_agent.errors import Conflict, RateLimited, Unavailable
+from delphi_agent.errors import Unavailable, refusal
 from delphi_agent.llm.sse import EventSplitter
 from delphi_agent.runtime import event_types as types
 from delphi_agent.sdk.api import Api, Patience, json_content
@@ -114,8 +114,7 @@ class Feed:
     def _pass(self, event: Event) -> None:
         self.cursor = event.id or self.cursor
         if event.name == "quota_rejected":
-            refusal = Conflict if event.data.reason in ("SESSION_BUSY", "QUEUE_FULL") else RateLimited
-            raise refusal(event.data.message, event.data.reason.lower())
+            raise refusal(event.data.reason, event.data.message)
         not_run = event.name == "ack" or (event.name == "queue_updated" and event.data.decision != "QUEUED")
         if self.unsent and event.run_id and not not_run:
             self.unsent, self.run_id = None, event.run_id

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 import aiohttp
 from yarl import URL
 
+from delphi_agent.data import is_http_url
 from delphi_agent.errors import ConfigError, Unavailable
 from delphi_agent.sdk.transport import CLOSED, Request, Response
 
@@ -14,12 +15,9 @@ CONNECT_SECONDS = 10
 
 class Remote:
     def __init__(self, url: str) -> None:
-        try:
-            self._url = URL(url)
-        except ValueError:
-            self._url = URL()
-        if self._url.scheme not in ("http", "https") or not self._url.host:
+        if not is_http_url(url):
             raise ConfigError("The server's URL must look like http://127.0.0.1:8080.")
+        self._url = URL(url)
         self._base = str(self._url.with_query(None).with_fragment(None)).rstrip("/")
         self._http: aiohttp.ClientSession | None = None
 

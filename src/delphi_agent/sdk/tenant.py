@@ -1,11 +1,13 @@
 """What one user of one tenant can reach."""
 
 from datetime import date
-from typing import Any, Literal, Unpack
+from typing import Literal, Unpack
 from urllib.parse import quote
 
+from delphi_agent.catalog.resources import ResourceView
+from delphi_agent.catalog.skills import SkillView
 from delphi_agent.catalog.templates import Template
-from delphi_agent.data import Record, new_id
+from delphi_agent.data import new_id
 from delphi_agent.runtime.views import (
     AgentView,
     AuditView,
@@ -19,22 +21,6 @@ from delphi_agent.runtime.views import (
 from delphi_agent.sdk.api import Api
 from delphi_agent.sdk.run import find_run
 from delphi_agent.sdk.session import Choices, Session, fields_of
-
-
-class SkillView(Record):
-    name: str
-    description: str
-    content: str
-    entrypoint: str | None
-    args_schema: dict[str, Any] | None
-    timeout_ms: int
-    metadata: dict[str, Any]
-
-
-class ResourceView(Record):
-    name: str
-    path: str
-    size: int
 
 
 class Tenant:

@@ -14,7 +14,7 @@ from delphi_agent.runtime.views import EntryView
 from delphi_agent.server.identity import TheNode, Who
 from delphi_agent.server.openapi import RAW_ANSWER, RAW_BODY
 from delphi_agent.server.wire import Cursor, Limit, body_of, check_length, items_of
-from delphi_agent.workspace.workspaces import FileInfo
+from delphi_agent.workspace.tree import FileInfo
 
 router = APIRouter(prefix="/api/sessions/{session_id}", tags=["files"])
 

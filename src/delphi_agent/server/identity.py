@@ -1,6 +1,5 @@
 """How a route learns of its node and its caller."""
 
-import inspect
 from collections.abc import Awaitable, Callable
 from typing import Annotated, cast
 
@@ -13,6 +12,7 @@ from delphi_agent.runtime.node import Node
 from delphi_agent.runtime.requests import check_namespace
 from delphi_agent.settings.schema import Settings
 from delphi_agent.store.base import Store
+from delphi_agent.tasks import resolved
 from delphi_agent.tenancy.identity import Authenticator, Caller
 
 Identify = Callable[[Request], Caller | Awaitable[Caller | None] | None]
@@ -32,8 +32,7 @@ class Identity:
     async def caller(self, request: Request) -> Caller:
         if not self._own:
             return await self._authenticator.identify(request.headers)
-        found = self._own(request)
-        if caller := (await found if inspect.isawaitable(found) else found):
+        if caller := await resolved(self._own(request)):
             return caller
         raise Unauthorized("Sign in first.")
 

@@ -4,6 +4,7 @@ import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import unquote
 
 from pydantic import (
     AfterValidator,
@@ -18,9 +19,10 @@ from pydantic import (
 )
 
 from delphi_agent.agent.tools import Category
+from delphi_agent.data import Section
 from delphi_agent.errors import BadRequest
 from delphi_agent.llm.catalog import BUILTIN_MODELS, ModelCatalog
-from delphi_agent.llm.models import Model, Section
+from delphi_agent.llm.models import Model
 from delphi_agent.settings.values import (
     AbsolutePath,
     CommaList,
@@ -53,7 +55,10 @@ RedisUrl = Annotated[
         "a redis://, rediss:// or unix:// URL, with any password percent-encoded",
     ),
 ]
-Bucket = Annotated[str, matching(r"file://.+|(s3://)?\w[\w.-]*(/.*)?", "a bucket's name or a file:// URL")]
+Bucket = Annotated[
+    str,
+    matching(r"file:///.+|(s3://)?\w[\w.-]*(/.*)?", "a bucket's name or a file:// URL with an absolute path"),
+]
 JwtAlgorithm = Literal[
     "HS256", "HS384", "HS512", "RS256", "RS384", "RS512", "PS256", "PS384", "PS512",
     "ES256", "ES384", "ES512", "EdDSA",
@@ -263,6 +268,15 @@ class Settings(BaseModel):
     log_json: bool = False
     pi: FileSettings = Field(default_factory=FileSettings)
     environ: dict[str, str] = Field(default_factory=lambda: dict(os.environ), repr=False, exclude=True)
+
+    @property
+    def snapshot_dir(self) -> Path | None:
+        """None if snapshots go to S3."""
+        if not self.bucket:
+            return self.data_dir / "snapshots"
+        return (
+            Path(unquote(self.bucket.removeprefix("file://"))) if self.bucket.startswith("file://") else None
+        )
 
     def quota(self, tenant: str) -> Quota:
         quotas = self.pi.quota

@@ -4,9 +4,10 @@ import ipaddress
 import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator
+
+from delphi_agent.data import is_http_url
 
 T = TypeVar("T")
 
@@ -54,12 +55,7 @@ def _absolute(path: Path) -> Path:
 
 
 def _http_url(url: str) -> str:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
+    if not is_http_url(url):
         raise ValueError("must be a URL that starts with http:// or https://")
     return url
 

@@ -7,7 +7,6 @@ from json import dumps
 from typing import Any
 
 from delphi_agent.data import iso
-from delphi_agent.errors import ConfigError
 
 current_run: ContextVar[str | None] = ContextVar("current_run", default=None)
 
@@ -51,9 +50,7 @@ _handler = logging.StreamHandler(sys.stderr)
 
 def configure(level: str, json: bool) -> None:
     """Sets up the root logger. For entry points only: a host application has its own set-up."""
-    number = logging.getLevelNamesMapping().get(level.strip().upper())
-    if number is None:
-        raise ConfigError(f"The log level {level!r} is not one of DEBUG, INFO, WARNING, ERROR and CRITICAL.")
+    number = logging.getLevelNamesMapping()[level]
     _handler.stream = sys.stderr
     _handler.setFormatter(_JsonFormatter() if json else _TextFormatter())
     root = logging.getLogger()

@@ -1,9 +1,8 @@
 """API keys. Only a hash is stored; a key is random enough to need no salt or slow hash."""
 
-import hashlib
 import secrets
 
-from delphi_agent.data import new_id, now_ms
+from delphi_agent.data import digest, new_id, now_ms
 from delphi_agent.store.base import Store
 from delphi_agent.store.records import ApiKey
 from delphi_agent.tenancy.names import check_tenant, check_user
@@ -18,7 +17,7 @@ async def create_key(
         check_user(user)
     secret = f"dk_{secrets.token_hex(32)}"
     key = ApiKey(
-        id=new_id("key"), hash=_hash(secret), tenant=tenant, user=user, admin=admin, created_at=now_ms()
+        id=new_id("key"), hash=digest(secret), tenant=tenant, user=user, admin=admin, created_at=now_ms()
     )
     await store.add_key(key)
     return key, secret
@@ -26,8 +25,4 @@ async def create_key(
 
 async def find_key(store: Store, secret: str) -> ApiKey | None:
     """Never cached, so that a revoked key stops working on every node at once."""
-    return await store.key(_hash(secret))
-
-
-def _hash(secret: str) -> str:
-    return hashlib.sha256(secret.encode()).hexdigest()
+    return await store.key(digest(secret))

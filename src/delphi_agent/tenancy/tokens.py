@@ -61,12 +61,8 @@ class TokenVerifier:
             check_user(user)
         except (jwt.PyJWTError, BadRequest) as error:
             raise Unauthorized(f"The token was refused: {error}") from None
-        except (
-            TypeError,
-            ValueError,
-            OverflowError,
-            RecursionError,
-        ):  # PyJWT trusts the types of some fields
+        # PyJWT trusts the types of some fields.
+        except (TypeError, ValueError, OverflowError, RecursionError):
             raise Unauthorized("The token was refused: it is malformed") from None
         admin = _claim(claims, settings.jwt_admin_claim)
         roles = admin.split() if isinstance(admin, str) else admin
@@ -138,9 +134,8 @@ class KeySet:
                     published.get("alg", algorithm) == algorithm
                     and published.get("kty") == KEY_TYPES[algorithm[:2]]
                 ):
-                    with suppress(
-                        jwt.PyJWTError, TypeError, ValueError
-                    ):  # one bad key must not hide the rest
+                    # One bad key must not hide the rest.
+                    with suppress(jwt.PyJWTError, TypeError, ValueError):
                         key = jwt.PyJWK(published, algorithm)
                         keys[key.key_id, algorithm] = key
                         keys.setdefault((None, algorithm), key)  # an issuer with one key may leave out its id

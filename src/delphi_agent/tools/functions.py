@@ -11,11 +11,10 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
-from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolError
+from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolError, legal_name
 from delphi_agent.data import explain
-from delphi_agent.tasks import Threads
+from delphi_agent.tasks import Threads, resolved
 from delphi_agent.tools.context import ToolContext
-from delphi_agent.tools.names import legal_name
 
 Function = Callable[..., Any]
 
@@ -144,7 +143,7 @@ async def _call(function: Function, hidden: list[str], context: ToolContext) -> 
         result = await _threads.run(call)
     finally:
         waiting = False
-    return await result if inspect.isawaitable(result) else result  # an async function in a plain wrapper
+    return await resolved(result)  # an async function in a plain wrapper
 
 
 class _Untitled(GenerateJsonSchema):

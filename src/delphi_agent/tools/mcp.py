@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any
 import orjson
 from pydantic_core import to_json
 
-from delphi_agent.agent.tools import Arguments, Category, Output, Tool
+from delphi_agent.agent.tools import Arguments, Category, Output, Tool, legal_name
 from delphi_agent.llm.messages import Image
 from delphi_agent.settings.schema import McpServer
 from delphi_agent.tasks import cancel_all
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.images import load_image
-from delphi_agent.tools.names import legal_name
 
 if TYPE_CHECKING:
     from mcp import types

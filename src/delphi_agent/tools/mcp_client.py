@@ -75,9 +75,8 @@ class McpClient:
         self._name = name
         self._server = server
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
-        timeout = (
-            server.timeout_seconds + CLOSE_SECONDS
-        )  # only for the SDK's goodbyes; requests have their own
+        # Only for the SDK's goodbyes; requests have their own.
+        timeout = server.timeout_seconds + CLOSE_SECONDS
         self._http = httpx2.AsyncClient(timeout=timeout, limits=limits) if server.url else None
         self._mode = "auto"  # what the last listing found out, which saves each call a round trip
         self._process: Link | None = None

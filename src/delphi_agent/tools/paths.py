@@ -19,7 +19,7 @@ from delphi_agent.agent.tools import ToolError
 from delphi_agent.sandbox.base import WORKSPACE
 from delphi_agent.tasks import Threads
 from delphi_agent.tools.environment import Environment
-from delphi_agent.workspace.restore import Owner
+from delphi_agent.workspace.restore import FileOwner
 
 MAX_PATH = 4096
 MAX_STEPS = 256  # names walked for one path, those in links included
@@ -90,7 +90,7 @@ def require_writable(location: Location) -> None:
         raise ToolError(f"{location} is read-only. Only files in {WORKSPACE} can be changed.")
 
 
-def replace_file(location: Location, data: bytes, owner: Owner) -> None:
+def replace_file(location: Location, data: bytes, owner: FileOwner) -> None:
     """Writes a file whole or not at all, making its folders. A file that was there keeps its mode."""
     require_writable(location)
     with _walk(location, create=True, owner=owner) as (folder, name):
@@ -112,7 +112,7 @@ def replace_file(location: Location, data: bytes, owner: Owner) -> None:
 
 
 @contextmanager
-def _walk(location: Location, create: bool = False, owner: Owner = None) -> Iterator[tuple[int, str]]:
+def _walk(location: Location, create: bool = False, owner: FileOwner = None) -> Iterator[tuple[int, str]]:
     """Gives the open folder that holds the path's target, and its name there, which was not a link just now.
 
     An OSError, also one from the caller's block, becomes a ToolError without host paths.
@@ -157,7 +157,7 @@ def _link_target(folder: int, name: str) -> str | None:
         return None
 
 
-def _enter(parent: int, name: str, create: bool, owner: Owner) -> int:
+def _enter(parent: int, name: str, create: bool, owner: FileOwner) -> int:
     try:
         return os.open(name, FOLDER, dir_fd=parent)
     except FileNotFoundError:
@@ -173,7 +173,7 @@ def _enter(parent: int, name: str, create: bool, owner: Owner) -> int:
     return folder
 
 
-def _hand_over(descriptor: int, mode: int, owner: Owner) -> None:
+def _hand_over(descriptor: int, mode: int, owner: FileOwner) -> None:
     os.fchmod(descriptor, mode)
     if owner:
         os.fchown(descriptor, *owner)

@@ -47,19 +47,8 @@ async def ripgrep(
     if environment.on_host:
         filters += _own_ignore_files(location)
     target = f"./{location.relative}".removesuffix("/.")
-    argv = [
-        "bash",
-        "-c",
-        SCRIPT,
-        "rg",
-        location.mount,
-        wanted_lines,
-        *OPTIONS,
-        *filters,
-        *options,
-        "--",
-        target,
-    ]
+    script = ["bash", "-c", SCRIPT, "rg", location.mount, wanted_lines]
+    argv = [*script, *OPTIONS, *filters, *options, "--", target]
     pending, complaint, more = b"", "", True
 
     def on_output(chunk: bytes) -> None:

@@ -5,11 +5,10 @@ from difflib import get_close_matches
 
 import orjson
 
-from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolError
+from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolError, legal_name
 from delphi_agent.catalog.skills import Skill
 from delphi_agent.tools.bash import run_command
 from delphi_agent.tools.context import ToolContext
-from delphi_agent.tools.names import legal_name
 from delphi_agent.tools.output import head
 
 MAX_ARGUMENT_BYTES = 120 << 10  # Linux allows one argument or variable 128 KB

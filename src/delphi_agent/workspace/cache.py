@@ -1,24 +1,22 @@
 """What a process keeps between runs: directories on disk, and the trees that it has loaded."""
 
 import asyncio
-import fcntl
 import itertools
 import logging
 import os
-import secrets
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TypeVar
 
+from delphi_agent.folders import claim_folder, sweep_folders
 from delphi_agent.tasks import cancel_all
 from delphi_agent.workspace.capture import Known
 from delphi_agent.workspace.cursor import remove_tree
 from delphi_agent.workspace.objects import Objects
 from delphi_agent.workspace.packs import Packs
-from delphi_agent.workspace.restore import Owner
+from delphi_agent.workspace.restore import FileOwner
 from delphi_agent.workspace.threads import in_thread
 from delphi_agent.workspace.tree import FileInfo, Tree
 
@@ -94,10 +92,10 @@ class Directories:
     """This process's own folder under the root.
 
     It is never shared, since the sandbox of a frozen or killed process may still be writing to that one's
-    directories. A lock on the folder says that its process lives.
+    directories.
     """
 
-    def __init__(self, root: Path, owner: Owner) -> None:
+    def __init__(self, root: Path, owner: FileOwner) -> None:
         self.owner = owner
         self._root = root.absolute()
         self._lock: int | None = None
@@ -107,7 +105,7 @@ class Directories:
 
     async def open(self) -> None:
         await in_thread(self._claim_folder)
-        self._sweeping = asyncio.create_task(in_thread(self._sweep))
+        self._sweeping = asyncio.create_task(in_thread(lambda: sweep_folders(self._root, _PREFIX, _remove)))
 
     async def close(self) -> None:
         if self._lock is None:
@@ -159,33 +157,7 @@ class Directories:
             task.add_done_callback(self._removals.discard)
 
     def _claim_folder(self) -> None:
-        self._root.mkdir(parents=True, exist_ok=True)
-        while self._lock is None:  # another process's sweep may take the folder before it is locked
-            self._folder = self._root / f"{_PREFIX}{secrets.token_hex(6)}"
-            self._folder.mkdir(0o700)
-            self._lock = _try_lock(self._folder)
-
-    def _sweep(self) -> None:
-        for folder in self._root.glob(f"{_PREFIX}*"):
-            with suppress(OSError):  # another user's
-                if (lock := _try_lock(folder)) is not None:
-                    try:
-                        _remove(folder)
-                    finally:
-                        os.close(lock)
-
-
-def _try_lock(folder: Path) -> int | None:
-    """A descriptor that holds the folder's lock, or None if another has it or the folder is gone."""
-    fd = None
-    with suppress(BlockingIOError, FileNotFoundError):
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        folder.stat()
-        return fd
-    if fd is not None:
-        os.close(fd)
-    return None
+        self._folder, self._lock = claim_folder(self._root, _PREFIX)
 
 
 def _remove(path: Path) -> None:

@@ -12,10 +12,10 @@ from delphi_agent.workspace.cursor import WRITE, Cursor, unless_gone
 from delphi_agent.workspace.packs import Packs, digest_of
 from delphi_agent.workspace.tree import Entries, Entry, Tree, parent
 
-Owner = tuple[int, int] | None  # the uid and gid that the sandbox needs, if not the server's own
+FileOwner = tuple[int, int] | None  # the uid and gid that the sandbox needs, if not the server's
 
 
-def restore(root: Path, known: Known, tree: Tree, packs: Packs, owner: Owner) -> Known:
+def restore(root: Path, known: Known, tree: Tree, packs: Packs, owner: FileOwner) -> Known:
     """Whatever the directory holds, and wherever an earlier attempt stopped, it ends up as `tree`."""
     os.chmod(root, 0o755)
     with Cursor(root, WRITE) as cursor:
@@ -111,7 +111,7 @@ def _link(cursor: Cursor, root: Path, new: Entries) -> None:
                 os.link(original, name, src_dir_fd=source.fd, dst_dir_fd=cursor.fd, follow_symlinks=False)
 
 
-def _finish(cursor: Cursor, path: str, entry: Entry, owner: Owner) -> Stamp:
+def _finish(cursor: Cursor, path: str, entry: Entry, owner: FileOwner) -> Stamp:
     """Sets the owner, mode and time. This comes last, since filling a file or a folder moves its time."""
     name = cursor.beside(path)
     if owner:

@@ -5,9 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import IO
-from urllib.parse import unquote
 
 from delphi_agent.errors import BadRequest, ConfigError, TooLarge, Unavailable
 from delphi_agent.settings.schema import Settings
@@ -16,7 +14,7 @@ from delphi_agent.workspace.cache import Directories, Trees
 from delphi_agent.workspace.capture import blocks
 from delphi_agent.workspace.objects import DirectoryObjects, Objects
 from delphi_agent.workspace.packs import Writer
-from delphi_agent.workspace.restore import Owner
+from delphi_agent.workspace.restore import FileOwner
 from delphi_agent.workspace.threads import in_thread, stream
 from delphi_agent.workspace.tree import (
     BLOCK,
@@ -32,8 +30,6 @@ from delphi_agent.workspace.tree import (
 )
 from delphi_agent.workspace.working_copy import Workspace
 
-__all__ = ["FileInfo", "Snapshot", "Workspaces"]
-
 _PROBES = "probe.d"  # no key's folder has a dot
 _ARCHIVE_OVERHEAD = 1 << 20
 
@@ -41,10 +37,9 @@ _ARCHIVE_OVERHEAD = 1 << 20
 class Workspaces:
     """`key` is a session's internal id. Failures of the objects' back end are raised as `Unavailable`."""
 
-    def __init__(self, settings: Settings, owner: Owner) -> None:
+    def __init__(self, settings: Settings, owner: FileOwner) -> None:
         self._settings = settings
-        self._is_local = not settings.bucket or settings.bucket.startswith("file:///")
-        self.name = "directory" if self._is_local else "s3"
+        self.name = "directory" if settings.snapshot_dir else "s3"
         self._directories = Directories(settings.workspaces_root, owner)
 
     async def open(self) -> None:
@@ -52,7 +47,7 @@ class Workspaces:
             self._objects = await in_thread(self._connect)
         except (Unavailable, OSError) as error:
             names = "PI_WORKSPACE_BUCKET" if self._settings.bucket else "PI_DATA_DIR"
-            names += "" if self._is_local else " and PI_WORKSPACE_S3_*"
+            names += "" if self._settings.snapshot_dir else " and PI_WORKSPACE_S3_*"
             raise ConfigError(f"Snapshots cannot be stored. {error}. Check {names}.") from error
         self._trees = Trees(self._objects)
         try:
@@ -149,13 +144,11 @@ class Workspaces:
 
     def _connect(self) -> Objects:
         objects: Objects
-        bucket = self._settings.bucket
-        if not bucket:
-            root = self._settings.data_dir / "snapshots"
-            root.mkdir(parents=True, exist_ok=True)
+        bucket = self._settings.bucket or ""
+        if root := self._settings.snapshot_dir:
+            if not bucket:  # a shared folder that is missing may not be mounted
+                root.mkdir(parents=True, exist_ok=True)
             objects = DirectoryObjects(root)
-        elif self._is_local:
-            objects = DirectoryObjects(Path(unquote(bucket.removeprefix("file://"))))
         else:
             from delphi_agent.workspace.s3 import S3Objects
 
