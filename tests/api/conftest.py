@@ -6,6 +6,7 @@ from tests.support.servers import start_delphi
 # A quota that leaves a trace, as a spent limit does, belongs to one test alone.
 OVERRIDES = {
     "narrow": {"max-concurrent-sessions": 1},
+    "narrow-hasty": {"max-concurrent-sessions": 1, "rpm": 2},
     "poor": {"daily-token-limit": 1000, "rpm": 2},
     "hasty": {"rpm": 3},
     "hasty-keys": {"rpm": 2},

@@ -129,3 +129,16 @@ def test_cors_admits_only_the_listed_origins(node, furnished):
     for response in (browser.say("hi").response, browser.post()):
         assert response.headers["access-control-allow-origin"] == ORIGIN
         assert "X-Next-Cursor" in response.headers["access-control-expose-headers"]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": ORIGIN, "Content-Type": "text/plain"}, 400),
+        ({"Origin": ORIGIN}, 400),
+        ({"Origin": ORIGIN, "Content-Type": "application/json; charset=utf-8"}, 201),
+        ({"Content-Type": "text/plain"}, 201),
+    ],
+)
+def test_a_page_must_say_that_it_sends_json(session, headers, status):
+    assert session.http.post("/api/sessions", content="{}", headers=headers).status_code == status

@@ -177,6 +177,16 @@ def test_a_refusal_does_not_use_up_a_key(session):
     assert session.run({"text": "now"}, headers=headers).answer == "now"
 
 
+def test_a_dropped_prompt_stays_dropped_under_its_key(session):
+    run, headers = busy(session), key()
+    first = session.say("dropped", queueMode="DROP", headers=headers)
+    stop(session, run)
+    repeat = session.say("dropped", queueMode="DROP", headers=headers)
+    for each in (first, repeat):
+        assert (each.data("queue_updated")[0]["decision"], each.last["applied"]) == ("DROPPED", False)
+    assert [found["id"] for found in session.get(url(session, "/runs"))] == [run.run_id]
+
+
 def test_a_repeat_is_not_rate_limited(furnished):
     session, headers = Session(furnished, "hasty-keys"), key()
     assert [session.say("hi", headers=headers).answer for _ in range(4)] == ["ok"] * 4

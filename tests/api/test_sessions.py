@@ -190,3 +190,15 @@ def test_a_page_of_large_entries_ends_early_and_the_cursor_goes_on(session):
         cursor = response.headers.get("x-next-cursor")
     assert len(pages) == 2
     assert [text for page in pages for text in page] == texts
+
+
+LISTS = ["/api/sessions", "/api/sessions/{}/runs", "/api/audit", "/api/usage", "/api/catalog/models"]
+
+
+@pytest.mark.parametrize("path", LISTS)
+def test_a_junk_cursor_is_refused_and_an_empty_parameter_is_absent(node, llm, path):
+    session = Session(node, fresh())
+    session.say("hi")
+    path = path.format(session.id)
+    assert error(session.http.get(path, params={"cursor": "junk"})) == (400, "bad_request")
+    assert session.get(path, cursor="", limit="") == session.get(path) != []

@@ -1,7 +1,7 @@
 """Quotas, policy, the audit log and usage."""
 
 import json
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -23,6 +23,14 @@ def test_concurrent_sessions_are_capped_for_one_tenant(furnished):
     assert [each.say("hi").answer for each in (second, first) * 5] == ["ok"] * 10
 
 
+def test_a_run_refused_for_concurrency_counts_against_the_rate_limit(furnished):
+    first, second = Session(furnished, "narrow-hasty"), Session(furnished, "narrow-hasty")
+    run = busy(first)
+    assert second.say("hi").last["reason"] == "CONCURRENT_SESSIONS"
+    stop(first, run)
+    assert error(second.post(prompt="hi")) == (429, "rate_limited")
+
+
 def test_the_daily_token_limit_is_checked_before_every_model_call(furnished, llm):
     session, tag = Session(furnished, "poor"), fresh()
     run = session.run(*[{**call("ls"), "usage": [600, 10]}] * 5, tag=tag)
@@ -30,6 +38,10 @@ def test_the_daily_token_limit_is_checked_before_every_model_call(furnished, llm
     colleague = Session(furnished, "poor", "user-2")
     for refused in (colleague.say("hi"), session.command("continue"), session.command("compact", keep=0)):
         assert (refused.names, refused.last["reason"]) == (["quota_rejected"], "DAILY_TOKENS")
+    refused = colleague.http.post("/api/runs", json={"prompt": "hi"})
+    assert error(refused) == (429, "daily_tokens")
+    then = datetime.now(UTC) + timedelta(seconds=int(refused.headers["retry-after"]))
+    assert (then.hour, then.minute) == (0, 0)
     assert colleague.get("/api/sessions") == []
 
 
