@@ -99,7 +99,7 @@ class ScriptedModel:
 
     async def _step(self, request: Request) -> Step:
         if callable(self._script):
-            step = await resolved(self._script(request))
+            step: Step | str = await resolved(self._script(request))
         elif is_summary(request):
             step = "A scripted model wrote this in place of a summary."
         else:
