@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import IO
 
 from delphi_agent.errors import BadRequest, TooLarge
-from delphi_agent.workspace.packs import Packs, Writer
+from delphi_agent.workspace.packs import Packs, SnapshotWriter
 from delphi_agent.workspace.threads import checkpoint
 from delphi_agent.workspace.tree import (
     BLOCK,
@@ -109,7 +109,7 @@ class _Metered(gzip.GzipFile):
         return super().seek(offset, whence)
 
 
-def read_archive(file: IO[bytes], writer: Writer, limit: int) -> Entries:
+def read_archive(file: IO[bytes], writer: SnapshotWriter, limit: int) -> Entries:
     """Links may point anywhere, since they are only text; nothing may be placed through one."""
     try:
         with _Metered(fileobj=file, mode="rb") as source, tarfile.open(fileobj=source, mode="r:") as tar:
@@ -132,7 +132,7 @@ def read_archive(file: IO[bytes], writer: Writer, limit: int) -> Entries:
         raise BadRequest(f"The body is not a valid tar.gz archive: {error}") from None
 
 
-def _read_members(tar: tarfile.TarFile, source: _Metered, writer: Writer, budget: Budget) -> Entries:
+def _read_members(tar: tarfile.TarFile, source: _Metered, writer: SnapshotWriter, budget: Budget) -> Entries:
     entries: Entries = {}
     names: Counter[str] = Counter()
     expected = MAX_PATH_TEXT  # how far the archive may inflate, given what it has held so far
@@ -162,7 +162,7 @@ def _read_members(tar: tarfile.TarFile, source: _Metered, writer: Writer, budget
 
 
 def _entry(
-    tar: tarfile.TarFile, member: tarfile.TarInfo, entries: Entries, writer: Writer, budget: Budget
+    tar: tarfile.TarFile, member: tarfile.TarInfo, entries: Entries, writer: SnapshotWriter, budget: Budget
 ) -> Entry | None:
     """None for a FIFO or a device, which snapshots leave out."""
     seconds = Decimal(member.pax_headers.get("mtime", member.mtime))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from delphi_agent.workspace.cursor import READ, Cursor, unless_gone
-from delphi_agent.workspace.packs import Packs, Writer
+from delphi_agent.workspace.packs import Packs, SnapshotWriter
 from delphi_agent.workspace.tree import BLOCK, Budget, Entries, Entry, Snapshot, Tree, join, safe_mode
 
 
@@ -90,7 +90,7 @@ def blocks(fd: int, size: int) -> Iterator[tuple[int, bytes]]:
 def capture(root: Path, known: Known, packs: Packs, limit: int, in_use: bool) -> tuple[Known, Snapshot]:
     """Stores what differs from `known`. FIFOs and sockets are left out. Raises `TooLarge` over the limit."""
     started = time.time_ns()
-    with Cursor(root, READ) as cursor, Writer(packs, known.tree) as writer:
+    with Cursor(root, READ) as cursor, SnapshotWriter(packs, known.tree) as writer:
         stamps = scan(cursor)
         if stamps == known.stamps and len(stamps) == len(known.tree.entries):
             return known, Snapshot(known.tree.id, [])
@@ -120,7 +120,7 @@ def capture(root: Path, known: Known, packs: Packs, limit: int, in_use: bool) ->
     return Known(tree, settled(kept, started)), snapshot
 
 
-def _read(cursor: Cursor, path: str, stamp: Stamp, writer: Writer, budget: Budget) -> Entry | None:
+def _read(cursor: Cursor, path: str, stamp: Stamp, writer: SnapshotWriter, budget: Budget) -> Entry | None:
     if stat.S_ISDIR(stamp.mode):
         return Entry("directory", safe_mode(stamp.mode, True), stamp.mtime_ns)
     with unless_gone():

@@ -132,7 +132,7 @@ class Packs:
         return header, lines
 
 
-class Writer:
+class SnapshotWriter:
     """Makes one snapshot on top of `base`. If its `with` block fails, what it stored is removed."""
 
     def __init__(self, packs: Packs, base: Tree) -> None:

@@ -13,7 +13,7 @@ from delphi_agent.workspace.archive import read_archive, write_archive
 from delphi_agent.workspace.cache import Directories, Trees
 from delphi_agent.workspace.capture import blocks
 from delphi_agent.workspace.objects import DirectoryObjects, Objects
-from delphi_agent.workspace.packs import Writer
+from delphi_agent.workspace.packs import SnapshotWriter
 from delphi_agent.workspace.restore import FileOwner
 from delphi_agent.workspace.threads import in_thread, stream
 from delphi_agent.workspace.tree import (
@@ -97,7 +97,7 @@ class Workspaces:
         target, mode, entries = await in_thread(make_room)
         async with self._received(body, budget.add_bytes) as file:
 
-            def store(writer: Writer) -> Entries:
+            def store(writer: SnapshotWriter) -> Entries:
                 size = os.fstat(file.fileno()).st_size
                 chunks = writer.add_file(blocks(file.fileno(), size), Budget(limit))
                 return entries | {target: Entry("file", mode, time.time_ns(), size, "", chunks)}
@@ -107,7 +107,7 @@ class Workspaces:
     async def remove(self, key: str, snapshot: str | None, path: str) -> Snapshot:
         tree = await self._trees.get(key, snapshot)
 
-        def rest(_: Writer) -> Entries:
+        def rest(_: SnapshotWriter) -> Entries:
             below = tree.find(path, follow_last=False) + "/"
             return tree.without({name for name in tree.entries if f"{name}/".startswith(below)})
 
@@ -159,9 +159,9 @@ class Workspaces:
         objects.delete(probe, ["probe"])
         return objects
 
-    async def _change(self, key: str, base: Tree, edit: Callable[[Writer], Entries]) -> Snapshot:
+    async def _change(self, key: str, base: Tree, edit: Callable[[SnapshotWriter], Entries]) -> Snapshot:
         def write() -> tuple[Tree, Snapshot]:
-            with Writer(self._trees.packs(key), base) as writer:
+            with SnapshotWriter(self._trees.packs(key), base) as writer:
                 return writer.commit(edit(writer))
 
         tree, snapshot = await in_thread(write)
