@@ -6,18 +6,18 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import orjson
 from pydantic_core import to_json
 
-from delphi_agent.agent.tools import Arguments, Category, Output, Tool
+from delphi_agent.agent.tools import Arguments, Category, Output, Tool, legal_name
 from delphi_agent.llm.messages import Image
 from delphi_agent.settings.schema import McpServer
 from delphi_agent.tasks import cancel_all
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.images import load_image
-from delphi_agent.tools.names import legal_name
 
 if TYPE_CHECKING:
     from mcp import types
@@ -174,7 +174,7 @@ async def _output(result: "types.CallToolResult", sees_images: bool) -> Output:
             lines.append(f"[Image left out: a result may hold {MAX_IMAGES}.]")
         else:
             try:
-                images.append(await asyncio.to_thread(_image, block.data))
+                images.append(await load_image(partial(base64.b64decode, block.data)))
                 lines.append(f"[Image {len(images)}]")
             except ValueError as error:
                 lines.append(f"[Image left out: {error}.]")
@@ -192,7 +192,3 @@ def _repeats(lines: list[str], structured: Any) -> bool:
             if line == structured or orjson.loads(line) == structured:
                 return True
     return False
-
-
-def _image(data: str) -> Image:
-    return load_image(base64.b64decode(data))

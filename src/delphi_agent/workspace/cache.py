@@ -1,31 +1,32 @@
 """What a process keeps between runs: directories on disk, and the trees that it has loaded."""
 
 import asyncio
-import fcntl
 import itertools
 import logging
 import os
-import secrets
 import tempfile
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
+from delphi_agent.folders import claim_folder, sweep_folders
 from delphi_agent.tasks import cancel_all
 from delphi_agent.workspace.capture import Known
 from delphi_agent.workspace.cursor import remove_tree
 from delphi_agent.workspace.objects import Objects
 from delphi_agent.workspace.packs import Packs
-from delphi_agent.workspace.restore import Owner
+from delphi_agent.workspace.restore import FileOwner
 from delphi_agent.workspace.threads import in_thread
-from delphi_agent.workspace.tree import Tree
+from delphi_agent.workspace.tree import FileInfo, Tree
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 MAX_KEPT = 256
 MAX_KEPT_BYTES = 8 << 30
-MAX_KEPT_PATHS = 100_000  # each takes about 1 KB of memory
+MAX_KEPT_WEIGHT = 100_000  # about 100 MB of memory
+MAX_BUILDING = 4  # trees and listings at once; more threads than this starve the event loop
 _PREFIX = "delphi-process-"
 
 
@@ -41,6 +42,8 @@ class Trees:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._kept: dict[tuple[str, str | None], Tree] = {}
+        self._loading: dict[tuple[str, str], asyncio.Task[Tree]] = {}
+        self._building = asyncio.Semaphore(MAX_BUILDING)
 
     def packs(self, key: str) -> Packs:
         return Packs(self._objects, key)
@@ -48,29 +51,51 @@ class Trees:
     async def get(self, key: str, snapshot: str | None) -> Tree:
         if snapshot is None:
             return Tree()
-        tree = self._kept.get((key, snapshot)) or await in_thread(lambda: self.packs(key).load(snapshot))
+        tree = self._kept.get((key, snapshot)) or await asyncio.shield(self._load(key, snapshot))
         self.keep(key, tree)
         return tree
+
+    async def listing(self, key: str, snapshot: str | None) -> list[FileInfo]:
+        tree = await self.get(key, snapshot)
+        return await self._build(lambda: tree.listing)
 
     def keep(self, key: str, tree: Tree) -> None:
         self._kept.pop((key, tree.id), None)
         self._kept[key, tree.id] = tree
-        paths = sum(len(tree.entries) for tree in self._kept.values())
-        while len(self._kept) > MAX_KEPT or (paths > MAX_KEPT_PATHS and len(self._kept) > 1):
-            paths -= len(self._kept.pop(next(iter(self._kept))).entries)
+        weight = sum(tree.weight for tree in self._kept.values())
+        while len(self._kept) > MAX_KEPT or (weight > MAX_KEPT_WEIGHT and len(self._kept) > 1):
+            weight -= self._kept.pop(next(iter(self._kept))).weight
 
     def forget(self, key: str) -> None:
         self._kept = {name: tree for name, tree in self._kept.items() if name[0] != key}
+
+    def _load(self, key: str, snapshot: str) -> asyncio.Task[Tree]:
+        """All who ask meanwhile share one load, which goes on if some of them leave."""
+
+        def done(task: asyncio.Task[Tree]) -> None:
+            del self._loading[key, snapshot]
+            if not task.cancelled():
+                task.exception()  # not worth a log line if all have left
+
+        if (key, snapshot) not in self._loading:
+            task = asyncio.create_task(self._build(lambda: self.packs(key).load(snapshot)))
+            task.add_done_callback(done)
+            self._loading[key, snapshot] = task
+        return self._loading[key, snapshot]
+
+    async def _build(self, job: Callable[[], T]) -> T:
+        async with self._building:
+            return await in_thread(job)
 
 
 class Directories:
     """This process's own folder under the root.
 
     It is never shared, since the sandbox of a frozen or killed process may still be writing to that one's
-    directories. A lock on the folder says that its process lives.
+    directories.
     """
 
-    def __init__(self, root: Path, owner: Owner) -> None:
+    def __init__(self, root: Path, owner: FileOwner) -> None:
         self.owner = owner
         self._root = root.absolute()
         self._lock: int | None = None
@@ -80,7 +105,7 @@ class Directories:
 
     async def open(self) -> None:
         await in_thread(self._claim_folder)
-        self._sweeping = asyncio.create_task(in_thread(self._sweep))
+        self._sweeping = asyncio.create_task(in_thread(lambda: sweep_folders(self._root, _PREFIX, _remove)))
 
     async def close(self) -> None:
         if self._lock is None:
@@ -112,11 +137,11 @@ class Directories:
         self.forget(key)
         self._idle[key] = directory
         trees = [idle.known.tree for idle in self._idle.values()]
-        size, paths = sum(tree.size for tree in trees), sum(len(tree.entries) for tree in trees)
+        size, weight = sum(tree.size for tree in trees), sum(tree.weight for tree in trees)
         for oldest, tree in zip(list(self._idle)[:-1], trees, strict=False):
-            if len(self._idle) <= MAX_KEPT and size <= MAX_KEPT_BYTES and paths <= MAX_KEPT_PATHS:
+            if len(self._idle) <= MAX_KEPT and size <= MAX_KEPT_BYTES and weight <= MAX_KEPT_WEIGHT:
                 break
-            size, paths = size - tree.size, paths - len(tree.entries)
+            size, weight = size - tree.size, weight - tree.weight
             self.forget(oldest)
 
     def forget(self, key: str) -> None:
@@ -132,33 +157,7 @@ class Directories:
             task.add_done_callback(self._removals.discard)
 
     def _claim_folder(self) -> None:
-        self._root.mkdir(parents=True, exist_ok=True)
-        while self._lock is None:  # another process's sweep may take the folder before it is locked
-            self._folder = self._root / f"{_PREFIX}{secrets.token_hex(6)}"
-            self._folder.mkdir(0o700)
-            self._lock = _try_lock(self._folder)
-
-    def _sweep(self) -> None:
-        for folder in self._root.glob(f"{_PREFIX}*"):
-            with suppress(OSError):  # another user's
-                if (lock := _try_lock(folder)) is not None:
-                    try:
-                        _remove(folder)
-                    finally:
-                        os.close(lock)
-
-
-def _try_lock(folder: Path) -> int | None:
-    """A descriptor that holds the folder's lock, or None if another has it or the folder is gone."""
-    fd = None
-    with suppress(BlockingIOError, FileNotFoundError):
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        folder.stat()
-        return fd
-    if fd is not None:
-        os.close(fd)
-    return None
+        self._folder, self._lock = claim_folder(self._root, _PREFIX)
 
 
 def _remove(path: Path) -> None:
