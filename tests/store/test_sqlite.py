@@ -189,4 +189,5 @@ async def test_queries_use_indexes_and_never_sort(store, outsider):
         await call
         plan = "\n".join(step[-1] for step in outsider.execute(f"EXPLAIN QUERY PLAN {queries[-1]}"))
         assert index in plan
-        assert "TEMP B-TREE" not in plan
+        # The running size of a page of entries sorts that page's keys, after the index has limited them.
+        assert plan.count("TEMP B-TREE") <= ("OVER" in queries[-1])

@@ -407,7 +407,7 @@ async def test_a_scratch_copy_is_thrown_away(node, key):
     workspace = node.checkout(key, None, LIMIT)
     (await workspace.path() / "a").write_text("original")
     snapshot = await workspace.snapshot()
-    scratch = await workspace.scratch_copy()
+    scratch = workspace.scratch_copy()
     root = await scratch.path()
     assert (root / "a").read_text() == "original"
     (root / "a").write_text("changed")

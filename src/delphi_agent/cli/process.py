@@ -14,7 +14,7 @@ import uvloop
 
 from delphi_agent.app import create_app
 from delphi_agent.errors import ConfigError
-from delphi_agent.llm.demo import demo_model
+from delphi_agent.llm.demo import NOTICE, demo_model
 from delphi_agent.runtime import lifecycle
 from delphi_agent.runtime.node import Node
 from delphi_agent.settings.schema import Settings
@@ -113,7 +113,7 @@ def _greet(node: Node, listener: socket.socket, demo: bool) -> None:
     parts = ", ".join([node.store.name, node.coordinator.name, node.workspaces.name, sandbox])
     log.info("Delphi Agent is at http://%s:%d (%s)", f"[{host}]" if ":" in host else host, port, parts)
     if demo:
-        return log.info("This is the demo: a script answers, not a model. Its tool calls are real.")
+        return log.info(NOTICE)
     wanted = [node.providers.missing_key(node.models.default), *node.settings.pi.api_keys]
     for variable in dict.fromkeys(filter(None, wanted)):
         if not node.settings.environ.get(variable):

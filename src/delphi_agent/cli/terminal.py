@@ -149,7 +149,7 @@ def _remote(options: Options, url: str) -> Delphi:
 
 def _embedded(options: Options, scratch: Path) -> Delphi:
     """Each session has a store of its own, so it is in nobody's way, and takes no work from a cluster."""
-    from delphi_agent.llm.demo import demo_model
+    from delphi_agent.llm.demo import NOTICE, demo_model
     from delphi_agent.settings.load import load_settings
 
     settings = load_settings(data_dir=options.data_dir, config=options.config)
@@ -164,5 +164,5 @@ def _embedded(options: Options, scratch: Path) -> Delphi:
     )
     if not options.demo:
         return Delphi(settings)
-    note("This is the demo: a script answers, not a model. Its tool calls are real.", "yellow")
+    note(NOTICE, "yellow")
     return Delphi(settings, model=demo_model() if sys.stdout.isatty() else demo_model(pace=0))

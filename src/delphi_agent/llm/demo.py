@@ -4,6 +4,7 @@ from delphi_agent.llm.messages import ToolResult
 from delphi_agent.llm.provider import Request
 from delphi_agent.llm.scripted import ScriptedModel, Step, call, current_turn, is_summary, say, think
 
+NOTICE = "This is the demo: a script answers, not a model. Its tool calls are real."
 _PROGRAM = '''def median(numbers):
     """The middle value, or the mean of the two middle values."""
     ordered = sorted(numbers)

@@ -13,7 +13,7 @@ from delphi_agent.runtime.tree import add_at_head
 from delphi_agent.store.base import Write
 from delphi_agent.store.records import Entry, RunInput, Session
 from delphi_agent.tenancy.identity import Caller
-from delphi_agent.workspace.working_copy import Snapshot
+from delphi_agent.workspace.tree import Snapshot
 
 
 @dataclass

@@ -24,7 +24,8 @@ from delphi_agent.telemetry import logs, tracing
 from delphi_agent.tenancy.identity import Caller
 from delphi_agent.tools.environment import Environment
 from delphi_agent.tools.policy import OUTCOME_UNKNOWN
-from delphi_agent.workspace.working_copy import Snapshot, SnapshotError
+from delphi_agent.workspace.tree import Snapshot
+from delphi_agent.workspace.working_copy import SnapshotError
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,9 @@ from delphi_agent.tasks import uninterrupted
 from delphi_agent.telemetry import metrics, tracing
 from delphi_agent.tools.environment import Environment
 from delphi_agent.tools.policy import ORCHESTRATOR, OUTCOME_UNKNOWN, ClientSideTool, pipeline
-from delphi_agent.tools.subagents import CrewContext
-from delphi_agent.workspace.working_copy import Snapshot, SnapshotError, WorkspaceFull
+from delphi_agent.tools.subagents import SubagentContext
+from delphi_agent.workspace.tree import Snapshot
+from delphi_agent.workspace.working_copy import SnapshotError, WorkspaceFull
 
 if TYPE_CHECKING:
     from delphi_agent.runtime.execution import Execution
@@ -62,7 +63,7 @@ class ToolHost(RecordingHost):
             if call.id in self.running:
                 self.emit("tool_updated", {"toolCallId": call.id, "toolName": call.name, "partial": partial})
 
-        context = CrewContext(
+        context = SubagentContext(
             tenant=self.caller.tenant,
             user=self.caller.user,
             session_id=self.owner.session.id,
@@ -72,7 +73,7 @@ class ToolHost(RecordingHost):
             skills=self.equipment.skills,
             images=self.equipment.profile.model.images,
             update=update,
-            crew=run.subagents,
+            subagents=run.subagents,
         )
         with tracing.tool_span(call.name, call.id) as span:
             try:

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
@@ -22,7 +23,7 @@ BAD_CURSOR = "The cursor must be the X-Next-Cursor of an earlier page."
 
 
 class Page(NamedTuple, Generic[T]):
-    items: list[T]
+    items: Iterable[T]
     next_cursor: str | None
 
 
@@ -43,7 +44,7 @@ async def list_sessions(
     user = None if node.settings.quota(caller.tenant).share_sessions else caller.user
     found = await node.store.sessions(caller.tenant, user, project, before, limit)
     following = f"{found[-1].updated_at}.{found[-1].id}" if len(found) == limit else None
-    return Page([SessionView.of(session) for session in found], following)
+    return Page(map(SessionView.of, found), following)
 
 
 async def list_entries(

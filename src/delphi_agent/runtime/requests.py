@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator, model_validator
 
 from delphi_agent.agent.arguments import check_schema
+from delphi_agent.agent.tools import legal_name
 from delphi_agent.data import Given, Record, explain, nested_deeper
 from delphi_agent.errors import BadRequest, Forbidden, TooLarge
 from delphi_agent.store.records import Answer, ClientTool
@@ -137,7 +138,7 @@ class ChatRequest(NewSession):
         if any(nested_deeper(answer.result) for answer in self.command_args.responses):
             raise ValueError("commandArgs.responses: a result is nested too deeply")
         for tool in self.tools:
-            if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
+            if legal_name(tool.name) != tool.name:
                 raise ValueError("tools: a name must be 1 to 64 letters, digits, _ or -")
             if tool.input_schema.setdefault("type", "object") != "object":
                 raise ValueError(f"tools.{tool.name}.inputSchema: its type must be object")

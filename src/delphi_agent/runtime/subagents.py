@@ -88,7 +88,7 @@ class Subagents:
         async with AsyncExitStack() as cleanup:
             if ephemeral:
                 async with environment.workspace.lock:  # a change that is under way belongs in the copy
-                    copy = await environment.workspace.scratch_copy()
+                    copy = environment.workspace.scratch_copy()
                 cleanup.push_async_callback(copy.close)
                 environment = run.equipment.environment_on(copy)
                 cleanup.push_async_callback(environment.close)

@@ -1,6 +1,6 @@
 """What a caller can choose from: models, agents, skills, prompt templates and resources."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
 from delphi_agent.catalog.resources import Resource
 from delphi_agent.catalog.skills import Skill
@@ -15,9 +15,9 @@ from delphi_agent.store.records import Options
 router = APIRouter(prefix="/api/catalog", tags=["catalog"])
 
 
-@router.get("/models", dependencies=ANYONE)
-async def list_models(node: TheNode, page: Paged, provider: str | None = None) -> list[ModelView]:
-    return page(
+@router.get("/models", dependencies=ANYONE, response_model=list[ModelView])
+async def list_models(node: TheNode, page: Paged, provider: str | None = None) -> Response:
+    return await page(
         [
             ModelView.model_validate({**vars(m), "name": m.name or m.id, "default": m is node.models.default})
             for m in node.models.models
@@ -26,8 +26,8 @@ async def list_models(node: TheNode, page: Paged, provider: str | None = None) -
     )
 
 
-@router.get("/agents")
-async def list_agents(node: TheNode, caller: Who, page: Paged) -> list[AgentView]:
+@router.get("/agents", response_model=list[AgentView])
+async def list_agents(node: TheNode, caller: Who, page: Paged) -> Response:
     views = []
     for name, agent in profiles.agents_of(node.settings, caller.tenant).items():
         model = profiles.resolve(node.settings, node.models, caller.tenant, Options(agent=name)).model
@@ -41,12 +41,12 @@ async def list_agents(node: TheNode, caller: Who, page: Paged) -> list[AgentView
                 default=name == node.settings.pi.defaults.agent,
             )
         )
-    return page(views)
+    return await page(views)
 
 
-@router.get("/skills")
-async def list_skills(node: TheNode, caller: Who, page: Paged) -> list[Skill]:
-    return page(list(node.catalog.skills(caller.tenant).values()))
+@router.get("/skills", response_model=list[Skill])
+async def list_skills(node: TheNode, caller: Who, page: Paged) -> Response:
+    return await page(list(node.catalog.skills(caller.tenant).values()))
 
 
 @router.get("/skills/{name}")
@@ -56,14 +56,14 @@ async def get_skill(node: TheNode, caller: Who, name: str) -> Skill:
     raise NotFound("There is no skill of that name.")
 
 
-@router.get("/prompts", dependencies=ANYONE)
-async def list_prompts(node: TheNode, page: Paged) -> list[Template]:
-    return page(node.catalog.prompts)
+@router.get("/prompts", dependencies=ANYONE, response_model=list[Template])
+async def list_prompts(node: TheNode, page: Paged) -> Response:
+    return await page(node.catalog.prompts)
 
 
-@router.get("/resources", dependencies=ANYONE)
-async def list_resources(node: TheNode, page: Paged) -> list[Resource]:
-    return page(node.catalog.resources)
+@router.get("/resources", dependencies=ANYONE, response_model=list[Resource])
+async def list_resources(node: TheNode, page: Paged) -> Response:
+    return await page(node.catalog.resources)
 
 
 @router.post("/reload")

@@ -13,7 +13,7 @@ from delphi_agent.runtime.reads import Page
 from delphi_agent.runtime.views import EntryView
 from delphi_agent.server.identity import TheNode, Who
 from delphi_agent.server.openapi import RAW_ANSWER, RAW_BODY
-from delphi_agent.server.wire import Cursor, Limit, body_of, check_length, items_of
+from delphi_agent.server.wire import Cursor, Limit, body_of, check_length, page_response
 from delphi_agent.workspace.tree import FileInfo
 
 router = APIRouter(prefix="/api/sessions/{session_id}", tags=["files"])
@@ -37,21 +37,20 @@ def _download(chunks: AsyncIterator[bytes], name: str, size: int | None = None) 
     return StreamingResponse(chunks, headers=headers, media_type="application/octet-stream")
 
 
-@router.get("/files")
+@router.get("/files", response_model=list[FileInfo])
 async def list_files(
     node: TheNode,
     caller: Who,
-    response: Response,
     session_id: str,
     at: At = None,
     cursor: Cursor = None,
     limit: Limit = 1000,
-) -> list[FileInfo]:
+) -> Response:
     """Files, folders and links, by path."""
     found = await node.workspaces.listing(*await reads.snapshot_at(node, caller, session_id, at))
     start = bisect_right(found, unquote(cursor), key=lambda file: file.path) if cursor else 0
     items = found[start : start + limit]
-    return items_of(Page(items, quote(items[-1].path) if start + limit < len(found) else None), response)
+    return await page_response(Page(items, quote(items[-1].path) if start + limit < len(found) else None))
 
 
 @router.get("/files/{path:path}", response_class=Response, responses=RAW_ANSWER)

@@ -9,22 +9,21 @@ from delphi_agent.runtime.requests import NewSession, Renaming, parse
 from delphi_agent.runtime.views import EntryView, RunView, SessionView
 from delphi_agent.server.identity import TheNode, Who
 from delphi_agent.server.openapi import json_body
-from delphi_agent.server.wire import Cursor, Limit, items_of, read_json
+from delphi_agent.server.wire import Cursor, Limit, page_response, read_json
 
 router = APIRouter(prefix="/api/sessions", tags=["sessions"])
 
 
-@router.get("")
+@router.get("", response_model=list[SessionView])
 async def list_sessions(
     node: TheNode,
     caller: Who,
-    response: Response,
     project: Annotated[str | None, Query(alias="projectKey")] = None,
     cursor: Cursor = None,
     limit: Limit = 100,
-) -> list[SessionView]:
+) -> Response:
     """The most recently changed first."""
-    return items_of(await reads.list_sessions(node, caller, project or None, cursor, limit), response)
+    return await page_response(await reads.list_sessions(node, caller, project or None, cursor, limit))
 
 
 @router.post("", status_code=201, openapi_extra=json_body("NewSession"))
@@ -50,11 +49,10 @@ async def delete_session(node: TheNode, caller: Who, session_id: str) -> None:
     await changes.delete(node, caller, session_id)
 
 
-@router.get("/{session_id}/entries")
+@router.get("/{session_id}/entries", response_model=list[EntryView])
 async def list_entries(
     node: TheNode,
     caller: Who,
-    response: Response,
     session_id: str,
     tree: Annotated[bool, Query(description="Every branch, not only the path to the head")] = False,
     subagent_id: Annotated[
@@ -62,15 +60,15 @@ async def list_entries(
     ] = None,
     cursor: Cursor = None,
     limit: Limit = 1000,
-) -> list[EntryView]:
+) -> Response:
     """The newest entries, oldest first. The next page holds older ones."""
     page = await reads.list_entries(node, caller, session_id, tree, subagent_id or None, cursor, limit)
-    return items_of(page, response)
+    return await page_response(page)
 
 
-@router.get("/{session_id}/runs")
+@router.get("/{session_id}/runs", response_model=list[RunView])
 async def list_runs(
-    node: TheNode, caller: Who, response: Response, session_id: str, cursor: Cursor = None, limit: Limit = 100
-) -> list[RunView]:
+    node: TheNode, caller: Who, session_id: str, cursor: Cursor = None, limit: Limit = 100
+) -> Response:
     """Newest first."""
-    return items_of(await reads.list_runs(node, caller, session_id, cursor, limit), response)
+    return await page_response(await reads.list_runs(node, caller, session_id, cursor, limit))

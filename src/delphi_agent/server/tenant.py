@@ -11,7 +11,7 @@ from delphi_agent.errors import BadRequest
 from delphi_agent.runtime.reads import BAD_CURSOR, Page, id_cursor
 from delphi_agent.runtime.views import AuditView, Me, UsageView
 from delphi_agent.server.identity import Admin, TheNode, Who
-from delphi_agent.server.wire import Cursor, Limit, items_of
+from delphi_agent.server.wire import Cursor, Limit, page_response
 from delphi_agent.store.records import UsageRow
 from delphi_agent.tenancy.ledger import today
 
@@ -27,37 +27,35 @@ async def get_identity(caller: Who) -> Me:
     return Me(tenant=caller.tenant, user=caller.user, admin=caller.admin)
 
 
-@router.get("/audit")
+@router.get("/audit", response_model=list[AuditView])
 async def list_audit(
     node: TheNode,
     caller: Admin,
-    response: Response,
     start: From = None,
     to: To = None,
     cursor: Cursor = None,
     limit: Limit = 100,
-) -> list[AuditView]:
+) -> Response:
     """Newest first."""
     first, last = _period(start, to)
     await node.ledger.flush()
     rows = await node.store.audit(
         caller.tenant, _ms(first) if first else 0, _ms(last) + 1, id_cursor("audit", cursor), limit
     )
-    views = [AuditView.model_validate({**vars(row), "timestamp": iso(row.timestamp)}) for row in rows]
-    return items_of(Page(views, rows[-1].id if len(rows) == limit else None), response)
+    views = (AuditView.model_validate({**vars(row), "timestamp": iso(row.timestamp)}) for row in rows)
+    return await page_response(Page(views, rows[-1].id if len(rows) == limit else None))
 
 
-@router.get("/usage")
+@router.get("/usage", response_model=list[UsageView])
 async def list_usage(
     node: TheNode,
     caller: Admin,
-    response: Response,
     start: From = None,
     to: To = None,
     by: Annotated[Literal["user", "model", "user,model"] | None, Query(description="Splits each day")] = None,
     cursor: Cursor = None,
     limit: Limit = 10_000,
-) -> list[UsageView]:
+) -> Response:
     """A row for each UTC day with any use, oldest first."""
     first, last = _period(start, to)
     groups = [_GROUPS[name] for name in by.split(",")] if by else []
@@ -72,7 +70,7 @@ async def list_usage(
     if len(rows) > limit:
         date = rows.pop().date
         following = f"{date}.{sum(row.date == date for row in rows) + (skip if date == day else 0)}"
-    return items_of(Page([UsageView.of(row) for row in rows], following), response)
+    return await page_response(Page(map(UsageView.of, rows), following))
 
 
 @router.get("/usage/today")

@@ -9,14 +9,14 @@ from fastapi import Depends, Query, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from delphi_agent.coordination.base import Event
-from delphi_agent.data import parse_json
+from delphi_agent.data import Record, parse_json
 from delphi_agent.errors import BadRequest, TooLarge
 from delphi_agent.runtime.events import frame
 from delphi_agent.runtime.reads import Page
 from delphi_agent.runtime.requests import MAX_BODY_BYTES
 from delphi_agent.runtime.streams import Stream
 
-T = TypeVar("T")
+R = TypeVar("R", bound=Record)
 
 UPLOAD_IDLE_SECONDS = 60
 
@@ -24,28 +24,29 @@ Limit = Annotated[int, Query(ge=1, le=10_000)]
 Cursor = Annotated[str | None, Query(max_length=8192, description="The X-Next-Cursor of the page before")]
 
 
-def items_of(page: Page[T], response: Response) -> list[T]:
-    if page.next_cursor:
-        response.headers["X-Next-Cursor"] = page.next_cursor
-    return page.items
+async def page_response(page: Page[R]) -> Response:
+    """Encodes a page bit by bit, so that a long one does not hold up other tenants' streams."""
+    parts = []
+    for number, item in enumerate(page.items, 1):
+        parts.append(item.model_dump_json())
+        if number % 200 == 0:
+            await asyncio.sleep(0)
+    headers = {"X-Next-Cursor": page.next_cursor} if page.next_cursor else None
+    return Response(f"[{','.join(parts)}]", headers=headers, media_type="application/json")
 
 
 @dataclass
 class _Slice:
-    response: Response
     start: int
     limit: int
 
-    def __call__(self, items: Sequence[T]) -> list[T]:
+    async def __call__(self, items: Sequence[R]) -> Response:
         end = self.start + self.limit
-        page = Page(list(items[self.start : end]), str(end) if end < len(items) else None)
-        return items_of(page, self.response)
+        return await page_response(Page(items[self.start : end], str(end) if end < len(items) else None))
 
 
-async def _slice(
-    response: Response, cursor: Annotated[int, Query(ge=0)] = 0, limit: Limit = 10_000
-) -> _Slice:
-    return _Slice(response, cursor, limit)
+async def _slice(cursor: Annotated[int, Query(ge=0)] = 0, limit: Limit = 10_000) -> _Slice:
+    return _Slice(cursor, limit)
 
 
 Paged = Annotated[_Slice, Depends(_slice)]  # pages a list that is in memory

@@ -31,7 +31,7 @@ SMALL_FOLDER = 200  # entries; listing these takes about as long as handing the 
 
 
 async def _read(arguments: Arguments, context: ToolContext) -> Output:
-    location = await locate(context.environment, arguments["path"])
+    location = await locate(context.environment, arguments["path"], only_reading=True)
     offset = max(int(arguments.get("offset", 1)), 1)
     limit = min(int(arguments.get("limit", MAX_LINES)), MAX_LINES)
     try:
@@ -129,7 +129,7 @@ async def _write(arguments: Arguments, context: ToolContext) -> Output:
 
 
 async def _ls(arguments: Arguments, context: ToolContext) -> Output:
-    location = await locate(context.environment, arguments.get("path", "."))
+    location = await locate(context.environment, arguments.get("path", "."), only_reading=True)
     limit = min(int(arguments.get("limit", LS_LIMIT)), MAX_LINES)
     entries = _first_entries(location, SMALL_FOLDER, looking_at=SMALL_FOLDER)
     if len(entries) == SMALL_FOLDER:

@@ -45,14 +45,17 @@ class Location(NamedTuple):
         return self.mount if self.relative == "." else f"{self.mount}/{self.relative}"
 
 
-async def locate(environment: Environment, path: str) -> Location:
+async def locate(environment: Environment, path: str, only_reading: bool = False) -> Location:
     """Finds the root that `path` lies under. It only reads the text: links are dealt with on opening."""
     if "\0" in path or len(path) > MAX_PATH:
         raise ToolError(f"A path may have at most {MAX_PATH} characters, and no NUL.")
     top, _, relative = posixpath.normpath(posixpath.join(WORKSPACE, path)).lstrip("/").partition("/")
     mount = f"/{top}"
     if mount == WORKSPACE:
-        return Location(await environment.workspace.path(), mount, relative or ".")
+        workspace = environment.workspace
+        return Location(
+            await (workspace.path_to_read() if only_reading else workspace.path()), mount, relative or "."
+        )
     mounts = await environment.mounts()
     if mount not in mounts:
         raise ToolError(f"{path} is outside {' and '.join([WORKSPACE, *mounts])}.")

@@ -10,7 +10,7 @@ from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.policy import ORCHESTRATOR, ROLES
 
 
-class Crew(Protocol):
+class Subagents(Protocol):
     """A run's subagents. Each method raises ToolError for what the model got wrong."""
 
     async def spawn(self, role: str, task: str, ephemeral: bool, seconds: float) -> SubagentState: ...
@@ -23,19 +23,19 @@ class Crew(Protocol):
 
 
 @dataclass(slots=True)
-class CrewContext(ToolContext):
-    crew: Crew
+class SubagentContext(ToolContext):
+    subagents: Subagents
 
 
 def _output(state: SubagentState) -> Output:
     return Output(state.model_dump_json(exclude_none=True))
 
 
-async def _spawn(args: Arguments, context: CrewContext) -> Output:
+async def _spawn(args: Arguments, context: SubagentContext) -> Output:
     task = f"{args['task']}\n\nContext:\n{args['context']}" if args.get("context") else args["task"]
     ephemeral = args.get("workspaceScope") == "ephemeral"
-    state = await context.crew.spawn(args["role"], task, ephemeral, args.get("maxDurationSeconds", 300))
-    return _output(await context.crew.result(state.subagent_id) if args.get("mode") == "sync" else state)
+    state = await context.subagents.spawn(args["role"], task, ephemeral, args.get("maxDurationSeconds", 300))
+    return _output(await context.subagents.result(state.subagent_id) if args.get("mode") == "sync" else state)
 
 
 def _any_case(args: Arguments) -> Arguments:
@@ -71,9 +71,11 @@ _SPAWN = Tool(
 )
 
 
-def _by_id(name: str, description: str, act: Callable[[Crew, str], Awaitable[SubagentState]]) -> Tool[Any]:
-    async def run(args: Arguments, context: CrewContext) -> Output:
-        return _output(await act(context.crew, args["subagentId"]))
+def _by_id(
+    name: str, description: str, act: Callable[[Subagents, str], Awaitable[SubagentState]]
+) -> Tool[Any]:
+    async def run(args: Arguments, context: SubagentContext) -> Output:
+        return _output(await act(context.subagents, args["subagentId"]))
 
     schema = {"type": "object", "properties": {"subagentId": {"type": "string"}}, "required": ["subagentId"]}
     return Tool(name, description, schema, run, Category.ORCHESTRATION, parallel=True, repeatable=True)
@@ -82,10 +84,14 @@ def _by_id(name: str, description: str, act: Callable[[Crew, str], Awaitable[Sub
 SUBAGENT_TOOLS = [
     _SPAWN,
     _by_id(
-        "subagent_status", "See how a subagent stands, without waiting.", lambda crew, id: crew.status(id)
+        "subagent_status",
+        "See how a subagent stands, without waiting.",
+        lambda subagents, id: subagents.status(id),
     ),
     _by_id(
-        "subagent_result", "Wait for a subagent's end, and get its summary.", lambda crew, id: crew.result(id)
+        "subagent_result",
+        "Wait for a subagent's end, and get its summary.",
+        lambda subagents, id: subagents.result(id),
     ),
-    _by_id("subagent_abort", "Stop a subagent.", lambda crew, id: crew.abort(id)),
+    _by_id("subagent_abort", "Stop a subagent.", lambda subagents, id: subagents.abort(id)),
 ]

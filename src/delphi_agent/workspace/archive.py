@@ -19,7 +19,7 @@ from delphi_agent.workspace.tree import (
     MAX_PATH_TEXT,
     Budget,
     Entries,
-    Entry,
+    FileEntry,
     Tree,
     add_folders,
     clean,
@@ -148,7 +148,11 @@ def _read_members(tar: tarfile.TarFile, source: _Metered, writer: SnapshotWriter
         expected += 4096 + (sum(chunk.length for chunk in entry.chunks) if entry else 0)
         if source.tell() > expected:
             raise TooLarge("The archive's headers are far larger than its files need")
-        if not entry or (entry.kind == "directory" and not path) or entry == Entry("hardlink", target=path):
+        if (
+            not entry
+            or (entry.kind == "directory" and not path)
+            or entry == FileEntry("hardlink", target=path)
+        ):
             continue
         if not path or entries.get(path, entry).kind != entry.kind:
             raise BadRequest(f"The archive has {shown(member.name)} as two kinds of thing")
@@ -163,27 +167,29 @@ def _read_members(tar: tarfile.TarFile, source: _Metered, writer: SnapshotWriter
 
 def _entry(
     tar: tarfile.TarFile, member: tarfile.TarInfo, entries: Entries, writer: SnapshotWriter, budget: Budget
-) -> Entry | None:
+) -> FileEntry | None:
     """None for a FIFO or a device, which snapshots leave out."""
     seconds = Decimal(member.pax_headers.get("mtime", member.mtime))
     mtime_ns = int(min(max(seconds, Decimal(0)), Decimal(LATEST_TIME)).scaleb(9))
     mode = safe_mode(member.mode, member.isdir())
     if member.isdir():
-        return Entry("directory", mode, mtime_ns)
+        return FileEntry("directory", mode, mtime_ns)
     if member.issym():
         if not 0 < len(os.fsencode(member.linkname)) < 4096 or "\0" in member.linkname:
             raise BadRequest(f"The link {shown(member.name)} has no valid target")
-        return Entry("link", 0o777, mtime_ns, target=member.linkname)
+        return FileEntry("link", 0o777, mtime_ns, target=member.linkname)
     if member.islnk():
         target = clean(member.linkname)
         original = entries.get(target)
         if not original or original.kind == "directory":
             raise BadRequest(f"The hard link {shown(member.name)} names no earlier file of the archive")
-        return Entry("hardlink", target=target) if original.kind == "file" else original
+        return FileEntry("hardlink", target=target) if original.kind == "file" else original
     if member.isreg():
         if not 0 <= member.size <= MAX_SPARSE_SIZE:
             raise TooLarge(f"{shown(member.name)} is larger than {MAX_SPARSE_SIZE:,} bytes")
-        return Entry("file", mode, mtime_ns, member.size, "", writer.add_file(_blocks(tar, member), budget))
+        return FileEntry(
+            "file", mode, mtime_ns, member.size, "", writer.add_file(_blocks(tar, member), budget)
+        )
     return None
 
 

@@ -158,6 +158,8 @@ class Directories:
 
     def _claim_folder(self) -> None:
         self._folder, self._lock = claim_folder(self._root, _PREFIX)
+        self.empty = self._folder / "empty"  # stands in for every workspace that has no files yet
+        self.empty.mkdir(0o555)
 
 
 def _remove(path: Path) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from delphi_agent.workspace.cursor import READ, Cursor, unless_gone
 from delphi_agent.workspace.packs import Packs, SnapshotWriter
-from delphi_agent.workspace.tree import BLOCK, Budget, Entries, Entry, Snapshot, Tree, join, safe_mode
+from delphi_agent.workspace.tree import BLOCK, Budget, Entries, FileEntry, Snapshot, Tree, join, safe_mode
 
 
 class Stamp(NamedTuple):
@@ -108,7 +108,7 @@ def capture(root: Path, known: Known, packs: Packs, limit: int, in_use: bool) ->
         for path, stamp in stamps.items():
             entry = known.tree.entries.get(path) if known.stamps.get(path) == stamp else None
             if stamp.names > 1 and stamp.inode in first_names:
-                entry = Entry("hardlink", target=first_names[stamp.inode])
+                entry = FileEntry("hardlink", target=first_names[stamp.inode])
             elif entry and entry.kind != "hardlink":
                 for chunk in entry.chunks:
                     budget.add_bytes(chunk.length)
@@ -124,19 +124,21 @@ def capture(root: Path, known: Known, packs: Packs, limit: int, in_use: bool) ->
     return Known(tree, settled(kept, started)), snapshot
 
 
-def _read(cursor: Cursor, path: str, stamp: Stamp, writer: SnapshotWriter, budget: Budget) -> Entry | None:
+def _read(
+    cursor: Cursor, path: str, stamp: Stamp, writer: SnapshotWriter, budget: Budget
+) -> FileEntry | None:
     if stat.S_ISDIR(stamp.mode):
-        return Entry("directory", safe_mode(stamp.mode, True), stamp.mtime_ns)
+        return FileEntry("directory", safe_mode(stamp.mode, True), stamp.mtime_ns)
     with unless_gone():
         if stat.S_ISLNK(stamp.mode):
             name = cursor.beside(path)
-            return Entry("link", 0o777, stamp.mtime_ns, target=os.readlink(name, dir_fd=cursor.fd))
+            return FileEntry("link", 0o777, stamp.mtime_ns, target=os.readlink(name, dir_fd=cursor.fd))
         if stat.S_ISREG(stamp.mode):
             with cursor.open(path) as fd:
                 now = os.fstat(fd)
                 if stat.S_ISREG(now.st_mode):
                     chunks = writer.add_file(blocks(fd, now.st_size), budget)
-                    return Entry(
+                    return FileEntry(
                         "file", safe_mode(now.st_mode, False), now.st_mtime_ns, now.st_size, "", chunks
                     )
     return None

@@ -31,7 +31,7 @@ from delphi_agent.workspace.tree import (
     Budget,
     Chunk,
     Entries,
-    Entry,
+    FileEntry,
     Layer,
     Snapshot,
     Tree,
@@ -69,7 +69,7 @@ class Packs:
                 for path, row in json.loads(line):
                     paths.append(path)
                     if row:
-                        entries[path] = Entry._make([*row[:-1], tuple(map(Chunk._make, row[-1]))])
+                        entries[path] = FileEntry._make([*row[:-1], tuple(map(Chunk._make, row[-1]))])
                     else:
                         entries.pop(path, None)
             layers.append(Layer(layer, frozenset(paths)))
@@ -86,7 +86,7 @@ class Packs:
                 batch, size = [], 0
         yield from self._fetch(batch)
 
-    def read_file(self, entry: Entry) -> Iterator[bytes]:
+    def read_file(self, entry: FileEntry) -> Iterator[bytes]:
         stored = {chunk.position for chunk in entry.chunks}
         blocks = self.read(entry.chunks)
         for position in range(0, entry.size, BLOCK):
@@ -212,7 +212,7 @@ class SnapshotWriter:
         for chunk, data in zip(moving, self._packs.read(moving), strict=True):
             self._append(chunk.position, chunk.digest, data)
 
-        def moved(entry: Entry) -> Entry:
+        def moved(entry: FileEntry) -> FileEntry:
             if not any(chunk.pack in merged for chunk in entry.chunks):
                 return entry
             return entry._replace(
@@ -246,5 +246,5 @@ def _by_digest(entries: Entries) -> dict[str, Chunk]:
     return {chunk.digest: chunk for entry in entries.values() for chunk in entry.chunks}
 
 
-def _same_folder(old: Entry | None, new: Entry | None) -> bool:
+def _same_folder(old: FileEntry | None, new: FileEntry | None) -> bool:
     return bool(old and new and old.kind == new.kind == "directory" and old.mode == new.mode)

@@ -10,7 +10,7 @@ from delphi_agent.errors import TooLarge
 from delphi_agent.workspace.capture import Known, Stamp, blocks, scan, settled
 from delphi_agent.workspace.cursor import WRITE, Cursor, unless_gone
 from delphi_agent.workspace.packs import Packs, digest_of
-from delphi_agent.workspace.tree import Entries, Entry, Tree, parent
+from delphi_agent.workspace.tree import Entries, FileEntry, Tree, parent
 
 FileOwner = tuple[int, int] | None  # the uid and gid that the sandbox needs, if not the server's
 
@@ -56,7 +56,7 @@ def _prune(cursor: Cursor, known: Known, wanted: Entries) -> tuple[dict[str, Sta
     for path, stamp in found.items():
         if path in kept:
             continue
-        if stamp.inode in files and wanted.get(path) == Entry("hardlink", target=files[stamp.inode]):
+        if stamp.inode in files and wanted.get(path) == FileEntry("hardlink", target=files[stamp.inode]):
             kept[path] = stamp
         elif not parent(path) or parent(path) in kept:
             with unless_gone():
@@ -65,7 +65,7 @@ def _prune(cursor: Cursor, known: Known, wanted: Entries) -> tuple[dict[str, Sta
     return kept, disturbed
 
 
-def _matches(cursor: Cursor, path: str, stamp: Stamp, entry: Entry, known: Known) -> bool:
+def _matches(cursor: Cursor, path: str, stamp: Stamp, entry: FileEntry, known: Known) -> bool:
     if stamp.mtime_ns != entry.mtime_ns:
         return False
     if entry.kind == "file" and (stamp.mode, stamp.size) != (stat.S_IFREG | entry.mode, entry.size):
@@ -82,7 +82,7 @@ def _matches(cursor: Cursor, path: str, stamp: Stamp, entry: Entry, known: Known
     return False
 
 
-def _create(cursor: Cursor, path: str, entry: Entry) -> None:
+def _create(cursor: Cursor, path: str, entry: FileEntry) -> None:
     name = cursor.beside(path)
     if entry.kind == "directory":
         os.mkdir(name, 0o700, dir_fd=cursor.fd)
@@ -115,7 +115,7 @@ def _link(cursor: Cursor, root: Path, new: Entries) -> None:
                 os.link(original, name, src_dir_fd=source.fd, dst_dir_fd=cursor.fd, follow_symlinks=False)
 
 
-def _finish(cursor: Cursor, path: str, entry: Entry, owner: FileOwner) -> Stamp:
+def _finish(cursor: Cursor, path: str, entry: FileEntry, owner: FileOwner) -> Stamp:
     """Sets the owner, mode and time. This comes last, since filling a file or a folder moves its time."""
     name = cursor.beside(path)
     if owner:

@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
     offset: int
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     kind: Literal["file", "directory", "link", "hardlink"]
     mode: int = 0
     mtime_ns: int = 0
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
     chunks: tuple[Chunk, ...] = ()
 
 
-Entries = dict[str, Entry]
+Entries = dict[str, FileEntry]
 
 
 class Layer(NamedTuple):
@@ -74,7 +74,7 @@ class Tree:
     def listing(self) -> list[FileInfo]:
         return [self._describe(path) for path in sorted(self.entries, key=shown)]
 
-    def content(self, path: str) -> Entry:
+    def content(self, path: str) -> FileEntry:
         """The entry at `path`, seen through a hard link."""
         entry = self.entries[path]
         return self.entries[entry.target] if entry.kind == "hardlink" else entry
@@ -166,7 +166,7 @@ def add_folders(entries: Entries, path: str, budget: Budget) -> None:
     """Makes the folders that lead to `path`."""
     while (path := parent(path)) and path not in entries:
         budget.add_path(path)
-        entries[path] = Entry("directory", 0o755, time.time_ns())
+        entries[path] = FileEntry("directory", 0o755, time.time_ns())
     if path and entries[path].kind != "directory":
         raise BadRequest(f"{shown(path)} is not a folder, so nothing can be put below it")
 

@@ -14,8 +14,6 @@ from delphi_agent.workspace.restore import restore
 from delphi_agent.workspace.threads import in_thread
 from delphi_agent.workspace.tree import Snapshot
 
-__all__ = ["Snapshot", "SnapshotError", "Workspace", "WorkspaceFull"]
-
 
 class SnapshotError(Exception):
     """The files could not be stored or restored. The message gives the cause."""
@@ -60,6 +58,12 @@ class Workspace:
                 return self._directory.path
             return await self._restore()
 
+    async def path_to_read(self) -> Path:
+        """Like `path`, but a workspace without files gets no directory just to be looked at."""
+        if self._snapshot is None and self._directory is None:
+            return self._directories.empty
+        return await self.path()
+
     async def snapshot(self, in_use: bool = False) -> Snapshot:
         """Stores what changed since the last snapshot. `in_use` says that processes may still be writing."""
         async with self._busy:
@@ -83,7 +87,7 @@ class Workspace:
             if self._directory:
                 await self._restore()
 
-    async def scratch_copy(self) -> "Workspace":
+    def scratch_copy(self) -> "Workspace":
         """A copy of the last snapshot, made on first use. It is never stored, and is removed on close."""
         return Workspace(self._trees, self._directories, self._key, self._snapshot, self.limit, True)
 

@@ -20,7 +20,7 @@ from delphi_agent.workspace.tree import (
     BLOCK,
     Budget,
     Entries,
-    Entry,
+    FileEntry,
     FileInfo,
     Snapshot,
     Tree,
@@ -100,7 +100,7 @@ class Workspaces:
             def store(writer: SnapshotWriter) -> Entries:
                 size = os.fstat(file.fileno()).st_size
                 chunks = writer.add_file(blocks(file.fileno(), size), Budget(limit))
-                return entries | {target: Entry("file", mode, time.time_ns(), size, "", chunks)}
+                return entries | {target: FileEntry("file", mode, time.time_ns(), size, "", chunks)}
 
             return await self._change(key, tree, store)
 

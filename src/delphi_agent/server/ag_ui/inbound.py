@@ -4,13 +4,12 @@ The client sends its whole history, and the session has its own. What follows th
 user messages become a prompt, and tool messages and `resume` answer the calls that a run waits on.
 """
 
-import hashlib
 from contextlib import suppress
 from typing import Any
 
 from ag_ui.core import ResumeEntry, RunAgentInput, ToolMessage
 
-from delphi_agent.data import nested_deeper
+from delphi_agent.data import digest, nested_deeper
 from delphi_agent.errors import BadRequest, Conflict, DelphiError, NotFound
 from delphi_agent.llm.messages import Message
 from delphi_agent.runtime import chat, events, inputs, sessions
@@ -32,7 +31,7 @@ def session_id_of(thread_id: str) -> str:
     try:
         return check_session_id(thread_id)
     except BadRequest:
-        return _digest(thread_id)
+        return digest(thread_id)
 
 
 class Turn:
@@ -92,7 +91,7 @@ class Turn:
 
     async def _send(self, body: dict[str, Any], step: str = "") -> Stream:
         request = parse(ChatRequest, {**body, "sessionId": self._session_id})
-        key = _digest(f"ag-ui\n{self._session_id}\n{step}\n{self.input.run_id}")
+        key = digest(f"ag-ui\n{self._session_id}\n{step}\n{self.input.run_id}")
         try:
             return await chat.handle(self._node, self._caller, request, key)
         except Conflict as error:
@@ -178,7 +177,3 @@ def _holds(message: Message, text: str) -> bool:
 
 def _tagged(tag: str, text: str) -> str:
     return text and f"<{tag}>\n{text}\n</{tag}>"
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
