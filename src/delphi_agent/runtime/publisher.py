@@ -13,7 +13,7 @@ from delphi_agent.coordination.base import Coordinator, Draft, Lease
 from delphi_agent.errors import Unavailable
 from delphi_agent.runtime.events import resync, with_subagent
 
-TICK_SECONDS = 0.022  # no delta may be held over 25 ms
+TICK_SECONDS = 0.023  # no delta may be held over 25 ms
 MOST_UNSENT = 2000  # events kept for a run whose log is away
 
 
