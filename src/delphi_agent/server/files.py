@@ -1,7 +1,8 @@
 """A session's files. Bodies are raw bytes, streamed in both directions."""
 
-from bisect import bisect_right
+import asyncio
 from collections.abc import AsyncIterator
+from itertools import islice
 from typing import Annotated
 from urllib.parse import quote, unquote
 
@@ -47,10 +48,10 @@ async def list_files(
     limit: Limit = 1000,
 ) -> Response:
     """Files, folders and links, by path."""
-    found = await node.workspaces.listing(*await reads.snapshot_at(node, caller, session_id, at))
-    start = bisect_right(found, unquote(cursor), key=lambda file: file.path) if cursor else 0
-    items = found[start : start + limit]
-    return await page_response(Page(items, quote(items[-1].path) if start + limit < len(found) else None))
+    key, snapshot = await reads.snapshot_at(node, caller, session_id, at)
+    found = await node.workspaces.listing(key, snapshot, unquote(cursor or ""))
+    items = await asyncio.to_thread(lambda: list(islice(found, limit + 1)))
+    return await page_response(Page(items[:limit], quote(items[limit - 1].path) if items[limit:] else None))
 
 
 @router.get("/files/{path:path}", response_class=Response, responses=RAW_ANSWER)

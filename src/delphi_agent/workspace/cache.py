@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TypeVar
@@ -55,9 +55,9 @@ class Trees:
         self.keep(key, tree)
         return tree
 
-    async def listing(self, key: str, snapshot: str | None) -> list[FileInfo]:
+    async def listing(self, key: str, snapshot: str | None, after: str) -> Iterator[FileInfo]:
         tree = await self.get(key, snapshot)
-        return await self._build(lambda: tree.listing)
+        return await self._build(lambda: tree.listing(after))
 
     def keep(self, key: str, tree: Tree) -> None:
         self._kept.pop((key, tree.id), None)

@@ -3,7 +3,8 @@
 import os
 import re
 import time
-from collections.abc import Collection
+from bisect import bisect_right
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -71,8 +72,13 @@ class Tree:
         self.weight = len(self.entries) + text // 1000  # roughly the KB of memory that it takes
 
     @cached_property
-    def listing(self) -> list[FileInfo]:
-        return [self._describe(path) for path in sorted(self.entries, key=shown)]
+    def _sorted_paths(self) -> list[str]:
+        return sorted(self.entries, key=shown)
+
+    def listing(self, after: str = "") -> Iterator[FileInfo]:
+        """Describes each file only when it is asked for, since a caller takes a page."""
+        paths = self._sorted_paths
+        return map(self._describe, paths[bisect_right(paths, after, key=shown) :])
 
     def content(self, path: str) -> FileEntry:
         """The entry at `path`, seen through a hard link."""

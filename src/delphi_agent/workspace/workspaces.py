@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
 from typing import IO
 
@@ -64,9 +64,9 @@ class Workspaces:
     def checkout(self, key: str, snapshot: str | None, limit: int) -> Workspace:
         return Workspace(self._trees, self._directories, key, snapshot, limit)
 
-    async def listing(self, key: str, snapshot: str | None) -> list[FileInfo]:
-        """Sorted by path. The list is shared between callers, who must not change it."""
-        return await self._trees.listing(key, snapshot)
+    async def listing(self, key: str, snapshot: str | None, after: str = "") -> Iterator[FileInfo]:
+        """Sorted by path, from past the path `after`."""
+        return await self._trees.listing(key, snapshot, after)
 
     async def read(self, key: str, snapshot: str | None, path: str) -> tuple[int, AsyncIterator[bytes]]:
         tree = await self._trees.get(key, snapshot)
