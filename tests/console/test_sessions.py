@@ -140,7 +140,8 @@ async def test_usage_and_the_audit_log(page, site, model):
         re.compile(f"{read:,} input, {written} output")
     )
     await page.get_by_role("link", name="Audit log").click()
-    await expect(page.get_by_role("row").filter(has_text="Tool call")).to_contain_text("toolName ls")
+    action = page.get_by_text("Tool call", exact=True)  # the page before has "Tool calls"
+    await expect(page.get_by_role("row").filter(has=action)).to_contain_text("toolName ls")
     await page.get_by_label("to", exact=True).fill("2020-01-01")
     await expect(page.locator("main")).to_contain_text("Nothing was recorded")
 
