@@ -1,8 +1,14 @@
 import os
+import signal
 
 import pytest
 
 pytest_plugins = ["tests.support.services", "tests.support.nodes"]
+
+
+def pytest_configure():
+    # A shell starts background jobs with SIGINT ignored, and the programs under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def refuse_skip(report):
