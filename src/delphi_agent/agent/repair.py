@@ -60,9 +60,8 @@ class Repairer:
     def _part(self, messages: Iterable[Message], replies: "_Replies") -> list[Message]:
         model = self.model
         repaired: list[Message] = []
-        calls: list[
-            tuple[str, ToolCall]
-        ] = []  # of the latest reply: the stored id, and the call as it is sent
+        # Of the latest reply: the stored id, and the call as it is sent.
+        calls: list[tuple[str, ToolCall]] = []
         results: dict[str, ToolResult] = {}
         for message in messages:
             self._has_images |= any(block.type == "image" for block in message.content)

@@ -31,10 +31,10 @@ async def empty(node: Node, session: Session) -> list[Run]:
     ]
 
 
-async def settle(node: Node, session: Session) -> bool:
-    """False if the session has changed, and has to be read again."""
-    ended = await empty(node, session)
-    return not ended or await node.ledger.commit(Write(session, ended_runs=ended))
+async def settle(node: Node, session: Session) -> None:
+    """Empties the outbox, unless the session has changed. Read it again afterwards."""
+    if ended := await empty(node, session):
+        await node.ledger.commit(Write(session, ended_runs=ended))
 
 
 def note_ending(node: Node, session: Session, run: RunState) -> None:

@@ -7,6 +7,7 @@ on an offer from a node that drains, or by the sweep, which makes up for every m
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Literal
 
 from delphi_agent.agent.turn import Stop
 from delphi_agent.coordination.base import Lease
@@ -108,12 +109,13 @@ async def hand_on(node: Node, name: str) -> None:
             await node.coordinator.offer(name)
 
 
-async def advance(node: Node, name: str, take_over: bool = False) -> str | None:
-    """Does what is due. Returns why not, if work is left."""
+async def advance(node: Node, name: str, take_over: bool = False) -> Literal["draining"] | None:
+    """Does what is due, or says that it is left because this node drains. The sweep retries the rest."""
     namespace, _, session_id = name.partition(":")
     while session := await node.store.session(namespace, session_id):
         if session.deleted:
-            return None if await purge(node, session) else "busy"
+            await purge(node, session)
+            return None
         if session.held_until and session.held_until <= now_ms():
             await withdraw(node, session, session.queue, Stop("WORKSPACE_SNAPSHOT_FAILED", HELD_TOO_LONG))
             continue
@@ -132,8 +134,8 @@ async def advance(node: Node, name: str, take_over: bool = False) -> str | None:
         run = await node.store.run(state.id)
         if not run or run.state.ended:
             return None  # another node was quicker
-        if (outcome := await start(node, session, run)) != "changed":
-            return None if isinstance(outcome, Owner) else outcome
+        if await start(node, session, run) != "changed":
+            return None
     return None
 
 
