@@ -31,10 +31,13 @@ class Relay:
         self.url = f"{target.scheme}://127.0.0.1:{self._listener.getsockname()[1]}"
         self._sockets, self._cut, self._flowing = set(), False, threading.Event()
         self._flowing.set()
+        self._trigger, self.holding = b"", threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def pause(self):
-        """Connections stay open, and carry nothing."""
+    def pause(self, at=b""):
+        """Connections stay open, but stall at data that contains `at`. `holding` is set when one does."""
+        self._trigger = at
+        self.holding.clear()
         self._flowing.clear()
 
     def cut(self):
@@ -71,10 +74,15 @@ class Relay:
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             while data := source.recv(1 << 16):
-                self._flowing.wait()
-                sink.sendall(data)
+                self._forward(data, source, sink)
         _hang_up(source)
         _hang_up(sink)
+
+    def _forward(self, data, source, sink):
+        if not self._flowing.is_set() and self._trigger in data:
+            self.holding.set()
+            self._flowing.wait()
+        sink.sendall(data)
 
 
 def _hang_up(connection):

@@ -6,7 +6,8 @@ import tarfile
 
 import httpx
 
-from tests.support.api import Session, call, fresh, script, slow
+from tests.support.api import Session, Stream, call, fresh, script, slow
+from tests.support.model_server import blocks
 
 ORIGIN = "https://app.example.com"
 
@@ -121,3 +122,40 @@ def archive(members):
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode())
+
+
+def conversation(request):
+    """The (role, text) of each text that a request to either API holds, without the system prompt."""
+    return [
+        (message["role"], block["text"])
+        for message in request["messages"]
+        for block in blocks(message)
+        if message["role"] in ("user", "assistant") and block["type"] == "text"
+    ]
+
+
+def watch_session(session, after=None):
+    """The stream of all the session's runs."""
+    query = {"sessionId": session.id, "lastEventId": after}
+    request = session.http.build_request("GET", "/api/chat/events", params=query)
+    return Stream(session.http.send(request, stream=True))
+
+
+def names_until_end_of(watcher, run):
+    """The names of the watcher's events, up to the last one of this completed run."""
+    while watcher.until("run_completed")["runId"] != run.run_id:
+        pass
+    return watcher.names
+
+
+def settled_run(session):
+    """A run whose last event is stored with its id, so that no node sends it again if the log is lost."""
+    run = session.say("hi")
+    session.upload("after-the-run", b"")  # taking the session stores that id
+    return run
+
+
+def audited(session, action):
+    """The details of the session's audit rows with this action, oldest first."""
+    rows = reversed(session.get("/api/audit", limit=10_000))
+    return [row["details"] for row in rows if (row["sessionId"], row["action"]) == (session.id, action)]
