@@ -1,6 +1,7 @@
 """A client as the docs advise: it retries under an Idempotency-Key, and reads on from its cursor."""
 
 import random
+import threading
 import time
 from concurrent.futures import wait
 from contextlib import closing, suppress
@@ -14,6 +15,7 @@ from tests.support.api import LAST, TLS, Stream, bash, call, pool, script
 ROUNDS = 5
 PATIENCE_SECONDS = 90  # for one request, over all its attempts
 SILENCE_SECONDS = 3  # after which a client takes its node for frozen
+CATCH_UP_SECONDS = 30  # for the watcher, after the last run
 
 
 class Stuck(Exception):
@@ -25,31 +27,54 @@ class Prompt:
     text: str
     answer: str
     effects: list[str]  # a line that each step adds to the workspace's log, or to the MCP server's
+    mode: str = "REJECT"
     run_id: str | None = None
     events: list[dict] = field(default_factory=list)
     abort_applied: bool | None = None  # None: no abort was sent
+    interrupted: bool = False  # an INTERRUPT was sent while it may have been active
     refused_when_idle: bool = False
     connections: int = 0
 
 
+@dataclass
+class Steer:
+    text: str
+    mode: str = "STEER"
+
+
 class Conversation:
-    """One session: rounds of a prompt with follow-ups, steers and aborts, while a watcher reads it all."""
+    """One user's session: rounds of prompts, steers, aborts and interrupts, while a watcher reads it all.
+
+    Its id is also the user's, and the tag of its requests to the model.
+    """
 
     def __init__(self, faults, number, choices):
-        self.id, self.prompts, self.steers, self.watched, self.stuck = f"talk-{number}", [], [], [], None
-        self._faults, self._number, self._choices, self._over = faults, number, choices, False
+        self.id, self.watched, self.stuck = f"talk-{number}", [], None
+        self.accepted = []  # prompts and steers; each is acknowledged before the next is sent
+        self.watcher_connections = 0
+        self._faults, self._number, self._choices = faults, number, choices
+        self._headers = {"X-Tenant-Id": "acme", "X-User-Id": self.id}
+        self._all_ended, self._over = threading.Event(), False
+
+    @property
+    def prompts(self):
+        return [each for each in self.accepted if isinstance(each, Prompt)]
+
+    @property
+    def steers(self):
+        return [each.text for each in self.accepted if isinstance(each, Steer)]
 
     def hold(self):
-        headers = {"X-Tenant-Id": "acme", "X-User-Id": "user-1"}
         with httpx.Client(
-            headers=headers, timeout=SILENCE_SECONDS, trust_env=False, verify=TLS
+            headers=self._headers, timeout=SILENCE_SECONDS, trust_env=False, verify=TLS
         ) as self._http:
             watcher = pool.submit(self._watch)
             try:
                 for _ in range(ROUNDS):
                     self._round()
                 self._read(*self._submit(steps=0))  # takes the steers that came too late for their run
-                wait([watcher], SILENCE_SECONDS)
+                self._all_ended.set()
+                wait([watcher], CATCH_UP_SECONDS)
             except Stuck as error:
                 self.stuck = str(error)
             finally:
@@ -57,51 +82,81 @@ class Conversation:
                 watcher.result()
 
     def read_store(self):
-        headers = {"X-Tenant-Id": "acme", "X-User-Id": "user-1"}
-        url = f"{random.choice(self._faults.nodes).url}/api/sessions/{self.id}"
-        with httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False, verify=TLS) as http:
-            log = http.get("/files/log")
+        url = random.choice(self._faults.nodes).url
+        with httpx.Client(
+            base_url=url, headers=self._headers, timeout=60, trust_env=False, verify=TLS
+        ) as http:
+
+            def get(path):
+                return http.get(path).raise_for_status().json()
+
+            session = f"/api/sessions/{self.id}"
+            log = http.get(f"{session}/files/log")
             return SimpleNamespace(
-                runs=http.get("/runs").raise_for_status().json(),
-                entries=http.get("/entries").raise_for_status().json(),
-                tree=http.get("/entries?tree=true").raise_for_status().json(),
+                runs=get(f"{session}/runs"),
+                entries=get(f"{session}/entries"),
+                tree=get(f"{session}/entries?tree=true"),
                 log=[] if log.status_code == 404 else log.raise_for_status().text.splitlines(),
+                usage=[day for day in get("/api/usage?by=user") if day["userId"] == self.id],
             )
 
     def _round(self):
-        choose, reading, first = self._choices, [], len(self.prompts)
-        for mode in ["REJECT"] + ["FOLLOWUP"] * choose.choice([0, 0, 1, 2]):
+        choose, first, reading = self._choices, len(self.prompts), []
+
+        def submit(mode):
             reading.append(pool.submit(self._read, *self._submit(choose.randint(1, 3), mode)))
-        for _ in range(choose.choice([0, 1, 2])):
-            time.sleep(choose.uniform(0, 0.7))
-            text = f"steer {self._number}-{len(self.steers)}"
-            self._command(text, command="steer", prompt=text)
-            self.steers.append(text)
-        if choose.random() < 0.2:
-            time.sleep(choose.uniform(0, 0.7))
-            victim = choose.choice(self.prompts[first:])
-            victim.abort_applied = False
-            ack = self._command(
-                f"abort {victim.run_id}", command="abort", commandArgs={"runId": victim.run_id}
-            )
-            victim.abort_applied = ack["applied"]
+
+        submit("REJECT")
+        sends = ["FOLLOWUP"] * choose.choice([0, 0, 1, 2]) + ["STEER"] * choose.choice([0, 1, 2])
+        choose.shuffle(sends)
+        for mode in sends:
+            if mode == "STEER":
+                time.sleep(choose.uniform(0, 0.7))
+                self._steer()
+            else:
+                submit(mode)
+        if stop := choose.choices([None, "abort", "interrupt"], [0.65, 0.2, 0.15])[0]:
+            time.sleep(choose.uniform(0, 0.5))
+            if choose.random() < 0.7:
+                self._steer()  # with no pause after it, so that it is mostly still pending at the stop
+            if stop == "abort":
+                self._abort(choose.choice(self.prompts[first:]))
+            else:
+                for prompt in self.prompts[first:]:
+                    prompt.interrupted = not any(event["name"] in LAST for event in prompt.events)
+                submit("INTERRUPT")
         for each in reading:
             each.result()
 
-    def _compose(self, count):
+    def _steer(self):
+        text = f"steer {self._number}-{len(self.steers)}"
+        self._command(text, command="steer", prompt=text)
+        self.accepted.append(Steer(text))
+
+    def _abort(self, victim):
+        victim.abort_applied = False
+        ack = self._command(f"abort {victim.run_id}", command="abort", commandArgs={"runId": victim.run_id})
+        victim.abort_applied = ack["applied"]
+
+    def _compose(self, count, mode):
         choose, name, steps, effects = self._choices, self._number * 100 + len(self.prompts), [], []
         for number in range(name * 10, name * 10 + count):
             outside = choose.random() < 0.15
             effects.append(f"delete {number}" if outside else f"line {number}")
             command = f"echo line {number} >> log; sleep {choose.uniform(0, 0.3):.2f}"
             step = call("crm_delete", id=number) if outside else bash(command)
-            steps.append({"words": choose.randint(1, 12), "gap": 0.02, **step})
+            steps.append({"words": choose.randint(1, 12), "gap": 0.02, "usage": self._usage(), **step})
         answer = f"done {name}"
-        return Prompt(script(*steps, {"text": answer}), answer, effects)
+        steps.append({"text": answer, "usage": self._usage()})
+        return Prompt(script(*steps, tag=self.id), answer, effects, mode)
+
+    def _usage(self):
+        """More than the server would estimate, so that a reply that is cut never counts above this."""
+        return [self._choices.randint(50_000, 90_000), self._choices.randint(500, 900)]
 
     def _submit(self, steps, mode="REJECT"):
         """Returns once the run is accepted, with the stream that said so."""
-        prompt, calm = self._compose(steps), self._faults.calm()
+        prompt, calm = self._compose(steps, mode), self._faults.calm()
         for attempt, url in enumerate(self._attempts(f"{prompt.answer!r} was never accepted")):
             with suppress(httpx.TransportError):
                 stream = self._post(url, prompt.answer, prompt=prompt.text, queueMode=mode, agent="worker")
@@ -109,7 +164,7 @@ class Conversation:
                     continue
                 if event["name"] != "quota_rejected":
                     prompt.run_id, prompt.events = event["runId"], [event]
-                    self.prompts.append(prompt)
+                    self.accepted.append(prompt)
                     return prompt, stream
                 stream.close()
                 # A repeat may find the session held by an earlier attempt.
@@ -139,20 +194,30 @@ class Conversation:
             stream = None
 
     def _watch(self):
-        while not self._over:
+        """Reads the whole session. Now and then it hangs up, and may stay away while runs come and go."""
+        while not self._over and not self._watcher_is_done():
             with suppress(httpx.TransportError):
                 url = random.choice(self._faults.nodes).url
                 if self.prompts and (stream := self._follow(url, self.watched)):
+                    self.watcher_connections += 1
                     with closing(stream):
                         for event in stream.unread:
                             self.watched.append(event)
-                            if event["name"] in LAST and not self._is_before_the_end(event):
+                            if self._watcher_is_done():
                                 return
+                            if random.random() < (0.3 if event["name"] in LAST else 0.02):
+                                break
+                    self._all_ended.wait(random.choice([0, random.uniform(0, 4)]))
             time.sleep(0.05)
 
-    def _is_before_the_end(self, event):
-        last = self.prompts[-1]
-        return last.effects or event["runId"] != last.run_id
+    def _watcher_is_done(self):
+        """Whether it has seen the last run end, or has only a `resync` left when all runs have ended."""
+        if not self.watched:
+            return False
+        event, last = self.watched[-1], self.prompts[-1]
+        if event["name"] == "resync":
+            return self._all_ended.is_set()
+        return event["name"] in LAST and not last.effects and event["runId"] == last.run_id
 
     def _attempts(self, complaint):
         """The nodes to try. Which are tried depends on timing, so the seed has no say in it."""

@@ -1,20 +1,26 @@
 """The promises, checked from what a conversation's clients saw and what the store holds."""
 
 from collections import Counter
-from itertools import groupby, pairwise
+from itertools import combinations, groupby, pairwise
 
 from tests.support.api import LAST
 
 UNKNOWN = "outcome is unknown"
+CUT = "aborted", "error"
 
 
-def violations(talk, stored, outside, faults):
+def violations(talk, stored, served, outside, faults):
+    """`served` has the user texts and the reported usage of each request that the model got."""
     if talk.stuck:
         yield talk.stuck
         return
-    yield from one_writer(talk, stored)
+    yield from one_writer(stored)
     yield from nothing_acknowledged_is_lost(talk, stored)
     yield from effects_show_once(talk, stored, outside)
+    yield from stored_in_order(talk.accepted, stored.entries)
+    yield from sent_as_stored(stored, served)
+    yield from usage_adds_up(stored, served)
+    yield from (f"the watcher: {violation}" for violation in watcher_misses_nothing(talk.watched, stored))
     yield from ids_rise(talk.watched)
     yield from nothing_follows_an_ending(talk.watched)
     runs = {run["id"]: run for run in stored.runs}
@@ -30,12 +36,12 @@ def violations(talk, stored, outside, faults):
             yield f"{prompt.run_id}: {violation}"
 
 
-def one_writer(talk, stored):
+def one_writer(stored):
     if stored.tree != stored.entries:
         yield "the history has a branch"
     order = [run_id for run_id, _ in groupby(entry["runId"] for entry in stored.entries)]
-    if order != [prompt.run_id for prompt in talk.prompts if prompt.run_id in order]:
-        yield f"runs did not write one after another, in the order of their prompts: {order}"
+    if len(order) != len(set(order)):
+        yield f"runs did not write one after another: {order}"
     replies = [entry for entry in stored.entries if entry["stopReason"] == "toolUse"]
     calls = [block["id"] for reply in replies for block in reply["content"] if block["type"] == "toolCall"]
     results = [entry["toolCallId"] for entry in stored.entries if entry["role"] == "tool"]
@@ -52,6 +58,58 @@ def nothing_acknowledged_is_lost(talk, stored):
     for text in {*prompts, *talk.steers, *texts}:
         if texts[text] != (text in prompts or text in talk.steers):
             yield f"a user's message is stored {texts[text]} times: {text[-60:]}"
+
+
+def stored_in_order(accepted, entries):
+    """Only a queued prompt may be passed: by an INTERRUPT, or by a steer that a run ahead of it took."""
+    said = {entry["text"]: (place, entry) for place, entry in enumerate(entries) if entry["role"] == "user"}
+    for older, newer in combinations([each for each in accepted if each.text in said], 2):
+        (older_place, older_entry), (newer_place, newer_entry) = said[older.text], said[newer.text]
+        queued = older.mode in ("FOLLOWUP", "INTERRUPT")
+        taken = newer.mode == "STEER" and newer_entry["runId"] != older_entry["runId"]
+        if newer_place < older_place and not (queued and (taken or newer.mode == "INTERRUPT")):
+            yield (
+                f"{newer.mode} {newer_entry['id']} is stored before the older "
+                f"{older.mode} {older_entry['id']}"
+            )
+
+
+def sent_as_stored(stored, served):
+    """Each request holds the user's messages so far in their stored order, and one holds them all."""
+    texts = [entry["text"] for entry in stored.entries if entry["role"] == "user"]
+    for number, request in enumerate(served):
+        if request["texts"] != texts[: len(request["texts"])]:
+            yield f"the model's request {number} does not hold the user's messages as they are stored"
+    if stored.runs[0]["status"] == "COMPLETED" and not any(each["texts"] == texts for each in served):
+        yield "no request to the model holds all of the user's messages"
+
+
+def usage_adds_up(stored, served):
+    """Usage is what the model reported, except for replies that the server did not read to their end.
+
+    A reply that was cut counts by the server's estimate. One that was lost with its node may not count.
+    """
+    replies = [entry for entry in stored.entries if entry["role"] == "assistant"]
+    whole = [reply["usage"] for reply in replies if reply["stopReason"] not in CUT]
+    reports = Counter(tuple(request["usage"]) for request in served)
+    if unknown := Counter((usage["inputTokens"], usage["outputTokens"]) for usage in whole) - reports:
+        yield f"stored replies have usage that the model did not report: {list(unknown)}"
+    lost_a_node = any(run["resumes"] for run in stored.runs)
+    for column, (name, total) in enumerate(
+        [("inputTokens", "totalInputTokens"), ("outputTokens", "totalOutputTokens")]
+    ):
+        billed = sum(day[total] for day in stored.usage)
+        least, most = sum(usage[name] for usage in whole), sum(each["usage"][column] for each in served)
+        if not lost_a_node and len(whole) == len(replies):
+            least = most
+        if not least <= billed <= most:
+            yield f"{total} is {billed}, but should be from {least} to {most}"
+        # With the estimates for cut replies, the runs give the exact figure.
+        if not lost_a_node and billed != (of_runs := sum(run["usage"][name] for run in stored.runs)):
+            yield f"{total} is {billed}, but the runs used {of_runs}"
+    started = sum(bool(run["startedAt"]) for run in stored.runs)
+    if not lost_a_node and (counted := sum(day["totalRequests"] for day in stored.usage)) != started:
+        yield f"totalRequests is {counted}, but {started} runs started"
 
 
 def effects_show_once(talk, stored, outside):
@@ -86,7 +144,7 @@ def one_ending(prompt, run, faults):
     if run["failureType"] == "RECOVERY_EXHAUSTED":
         expected = run["resumes"] >= 3
     elif run["status"] == "ABORTED":
-        expected = prompt.abort_applied is not None
+        expected = prompt.abort_applied is not None or prompt.interrupted
     else:
         expected = not prompt.abort_applied and run["finalText"] in (prompt.answer, "ok")  # "ok" for a steer
     if not expected:
@@ -156,6 +214,16 @@ def no_silent_gap(events, entries):
         yield "events are missing before the last one, with no resync"
 
 
+def watcher_misses_nothing(events, stored):
+    """A reader of the whole session gets each step and each ending, or a `resync` in its place."""
+    yield from no_silent_gap(events, [entry for entry in stored.entries if entry["type"] == "message"])
+    for run in stored.runs:
+        own = [place for place, event in enumerate(events) if event["runId"] == run["id"]]
+        ended = any(events[place]["name"] in LAST for place in own)
+        if not ended and not any(event["name"] == "resync" for event in events[max(own, default=0) :]):
+            yield f"the last event of {run['id']} is missing, with no resync"
+
+
 def figures(talk, stored):
     events = [event for prompt in talk.prompts for event in prompt.events]
     results = [entry for entry in stored.entries if entry["role"] == "tool"]
@@ -166,9 +234,13 @@ def figures(talk, stored):
     counts["tool calls"] = len(results)
     counts["tool calls with an unknown outcome"] = sum(UNKNOWN in entry["text"] for entry in results)
     counts["steers"] = len(talk.steers)
+    counts["interrupts"] = sum(prompt.mode == "INTERRUPT" for prompt in talk.prompts)
+    counts["conversations"] = 1
+    counts["conversations that lost a node"] = int(any(run["resumes"] for run in stored.runs))
     counts["events"] = len(events)
     counts["events: resync"] = sum(event["name"] == "resync" for event in events)
     endings = [event["runId"] for event in talk.watched if event["name"] in LAST]
     counts["events: last event seen again after resync"] = len(endings) - len(set(endings))
     counts["reconnections"] = sum(prompt.connections - 1 for prompt in talk.prompts)
+    counts["reconnections of watchers"] = max(talk.watcher_connections - 1, 0)
     return counts

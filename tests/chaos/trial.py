@@ -15,7 +15,10 @@ from tests.chaos.faults import Faults
 from tests.support.api import pool
 from tests.support.cluster import Cluster
 from tests.support.mcp_server import HttpServer
+from tests.support.scenes import conversation
 from tests.support.servers import start_model
+
+USAGE_LAG_SECONDS = 2  # the usage API is current within this time
 
 
 def run_trial(directory, runs, fault_count, seed, clients, mongodb_uri=None, s3=None):
@@ -48,12 +51,25 @@ def run_trial(directory, runs, fault_count, seed, clients, mongodb_uri=None, s3=
         figures["seconds"] = round(time.monotonic() - began)
         outside = Counter(journal.read_text().splitlines())
         violations = cluster.tracebacks() + httpx.get(f"{model.url}/_rejected", trust_env=False).json()
+        time.sleep(USAGE_LAG_SECONDS)
         for talk in conversations:
-            stored = talk.read_store()
+            stored, served = talk.read_store(), _served(model, talk.id)
             figures += promises.figures(talk, stored)
-            if found := list(promises.violations(talk, stored, outside, faults)):
+            if found := list(promises.violations(talk, stored, served, outside, faults)):
                 violations += [f"{talk.id}: {violation}" for violation in found]
-                seen = {"prompts": [vars(each) for each in talk.prompts], "watched": talk.watched}
+                accepted = [vars(each) for each in talk.accepted]
+                seen = {"accepted": accepted, "watched": talk.watched, "served": served}
                 (directory / f"{talk.id}.json").write_text(json.dumps(seen | vars(stored), indent=1))
         (directory / "faults.json").write_text(json.dumps(faults.history))
     return figures, violations
+
+
+def _served(model, tag):
+    requests = httpx.get(f"{model.url}/_requests", params={"tag": tag}, trust_env=False, timeout=60).json()
+    return [
+        {
+            "texts": [text for role, text in conversation(each["body"]) if role == "user"],
+            "usage": each["usage"],
+        }
+        for each in requests
+    ]

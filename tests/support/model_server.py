@@ -22,7 +22,7 @@ A step may hold:
     raw                   the literal text of the stream, sent in pieces of `piece` bytes
 
 The model "tiny" refuses more than TINY_WINDOW tokens. GET /_requests?tag=T lists the
-requests of a tagged script (at, body, headers, port);
+requests of a tagged script (at, body, headers, port, and the usage that its answer reports);
 GET /_rejected lists every request that broke a provider rule.
 """
 
@@ -265,10 +265,11 @@ async def complete(request):
         rejected.append(str(error))
         return refuse(400, "invalid_request_error", str(error))
     tag, number, step = find_step(body["messages"])
+    record = {"at": time.monotonic(), "body": body, "usage": [0, 0]}
     if tag:
-        headers = {name.lower(): value for name, value in request.headers.items()}
-        port = request.transport.get_extra_info("peername")[1]
-        requests[tag].append({"at": time.monotonic(), "body": body, "headers": headers, "port": port})
+        record["headers"] = {name.lower(): value for name, value in request.headers.items()}
+        record["port"] = request.transport.get_extra_info("peername")[1]
+        requests[tag].append(record)
     tokens = len(raw) // 4
     if body["model"] == "tiny" and tokens > TINY_WINDOW:
         return refuse(
@@ -299,6 +300,7 @@ async def complete(request):
             return response
         spent = step.get("stop") and (body.get("max_tokens") or body.get("max_completion_tokens"))
         used = step.get("usage") or [tokens, spent or step.get("words") or step.get("stamps") or 5]
+        record["usage"] = used
         for frame, is_text in (anthropic_frames if anthropic else openai_frames)(step, body, raw, used):
             await response.write(frame)
             if is_text and fault == "error":
