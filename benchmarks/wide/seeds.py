@@ -9,7 +9,7 @@ from benchmarks.wide import inputs
 from benchmarks.wide.bench import TENANT, USER
 from delphi_agent.data import now_ms
 from delphi_agent.llm.messages import AssistantMessage, Text, ToolCall, ToolResult, UserMessage
-from delphi_agent.runtime.tree import add_at_head
+from delphi_agent.runtime.sessions.entries import add_at_head
 from delphi_agent.settings.schema import Settings
 from delphi_agent.store.base import Write
 from delphi_agent.store.records import AuditRow, Options, Session, UsageRow
@@ -36,7 +36,7 @@ def _store(bench):
 
 
 def _session(id, at, **more):
-    return Session(namespace=TENANT, id=id, key=f"s_{id}", user_id=USER, created_at=at, updated_at=at, **more)
+    return Session(tenant=TENANT, id=id, key=f"s_{id}", user_id=USER, created_at=at, updated_at=at, **more)
 
 
 async def _body(content):
@@ -103,7 +103,7 @@ async def audit(bench, count):
     def row(number):
         return AuditRow(
             id=f"audit_{number:028x}",
-            namespace=TENANT,
+            tenant=TENANT,
             user_id=f"user-{rng.randrange(500)}",
             session_id=f"chat-{number // 40}",
             action="tool_call",
@@ -123,7 +123,7 @@ async def usage(bench, count):
         for day in range(DAYS):
             rows = [
                 UsageRow(
-                    namespace=TENANT,
+                    tenant=TENANT,
                     date=str(FIRST_DAY + timedelta(day)),
                     user_id=f"user-{number // 2}",
                     model=("test/claude", "test/gpt")[number % 2],

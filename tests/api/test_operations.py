@@ -6,7 +6,7 @@ import re
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from delphi_agent.runtime.event_types import EVENT_TYPES
+from delphi_agent.protocol.events import EVENT_TYPES
 from tests.support.api import Session, bash, call, eventually, fresh
 from tests.support.scenes import busy, fault, own_tenant, queue, stop, together
 from tests.support.servers import API_KEY

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from delphi_agent.runtime import admission, changes
+from delphi_agent.runtime.commands import changes
+from delphi_agent.runtime.commands import prompt as admission
 from tests.support.rig import CALLER
 
 
@@ -22,7 +23,7 @@ async def test_a_run_is_counted_and_audited_by_the_commit_that_starts_it(rig, mo
 
 async def test_a_slow_claim_that_loses_is_made_again_and_counted_once(rig, monkeypatch):
     await rig.http.post("/api/sessions", json={"sessionId": "main"})
-    monkeypatch.setattr(admission, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(admission, "BUSY_TIMEOUT_SECONDS", 0.01)
     commit, lost = rig.node.store.commit, []
 
     async def overtaken_once(write):

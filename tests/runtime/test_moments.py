@@ -22,7 +22,7 @@ def hold_commit(rig, monkeypatch, matches):
 
 
 def is_ending(write):
-    return bool(write.session.endings)
+    return bool(write.session.outbox)
 
 
 async def test_a_steer_joins_before_the_next_model_call(rig):

@@ -3,7 +3,7 @@
 import asyncio
 
 from delphi_agent.llm.scripted import call, say
-from delphi_agent.runtime import streams
+from delphi_agent.runtime.events import streams
 from tests.support.rig import read_all
 
 

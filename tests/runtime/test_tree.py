@@ -7,7 +7,7 @@ import pytest
 
 from delphi_agent.llm.provider import ModelError
 from delphi_agent.llm.scripted import call, fail, say, think
-from delphi_agent.runtime.branches import Branches
+from delphi_agent.runtime.sessions.branches import Branches
 
 OVERFLOW = fail(ModelError("too long", "overflow"))
 SIGNATURE = fail(ModelError("bad signature", "signature"))

@@ -6,7 +6,7 @@ from delphi_agent.store.records import AuditRow, Entry, Receipt, Run, RunState, 
 
 
 def a_session(id="s", **fields):
-    given = {"namespace": "acme", "key": new_id("key"), "user_id": "user-1", "created_at": 1, "updated_at": 1}
+    given = {"tenant": "acme", "key": new_id("key"), "user_id": "user-1", "created_at": 1, "updated_at": 1}
     return Session(id=id, **given | fields)
 
 
@@ -19,12 +19,12 @@ def a_state(id="run-1", status="RUNNING", **fields):
 
 
 def a_run(session, id="run-1", status="ACCEPTED"):
-    place = {"namespace": session.namespace, "session_id": session.id, "session_key": session.key}
+    place = {"tenant": session.tenant, "session_id": session.id, "session_key": session.key}
     return Run(id=id, state=a_state(id, status), **place)
 
 
 def an_audit_row(id, timestamp=1, **fields):
-    given = {"namespace": "acme", "user_id": "user-1", "action": "run"}
+    given = {"tenant": "acme", "user_id": "user-1", "action": "run"}
     return AuditRow(id=id, timestamp=timestamp, **given | fields)
 
 

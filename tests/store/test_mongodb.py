@@ -108,7 +108,7 @@ async def test_an_outage_is_reported_and_passes(link, database, opened, monkeypa
     await link.cut() if fault == "cut" else link.flowing.clear()
 
     with monkeypatch.context() as patch:
-        patch.setattr(mongodb, "PATIENCE", 0.3)
+        patch.setattr(mongodb, "STORE_TIMEOUT", 0.3)
         calls = [
             store.ping(),
             store.commit(Write(session, entries=[an_entry(1)])),

@@ -28,7 +28,7 @@ async def main():
     print("ready", flush=True)
     sys.stdin.read()
     await store.open()
-    fresh = Session(namespace="acme", id="s", key="k", user_id="user-1", created_at=1, updated_at=1)
+    fresh = Session(tenant="acme", id="s", key="k", user_id="user-1", created_at=1, updated_at=1)
     counted = 0
     while counted < 50:
         session = await store.session("acme", "s") or fresh
@@ -112,7 +112,7 @@ async def test_a_held_lock_delays_only_writes(store, outsider, opened):
 
 
 async def test_a_lock_that_stays_is_an_outage_that_passes(store, outsider, monkeypatch):
-    monkeypatch.setattr(sqlite_file, "PATIENCE", 0.05)
+    monkeypatch.setattr(sqlite_file, "STORE_TIMEOUT", 0.05)
     session = a_session()
     outsider.execute("BEGIN IMMEDIATE")
     with pytest.raises(Unavailable, match="locked"):

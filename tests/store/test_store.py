@@ -49,7 +49,7 @@ async def test_a_stale_commit_loses_but_its_audit_and_usage_count(store):
     assert await store.commit(Write(session))
 
     stale.head = "loser"
-    usage = UsageRow(namespace="acme", date=DAY, requests=1)
+    usage = UsageRow(tenant="acme", date=DAY, requests=1)
     assert not await store.commit(Write(stale, audit=[an_audit_row("a")], usage=[usage]))
     assert (stale.version, session.version) == (1, 2)
     assert await store.session("acme", "s") == session
@@ -154,7 +154,7 @@ async def test_listing_pages_through_ties_under_each_filter(store):
     sessions = [
         a_session(
             f"s{n}",
-            namespace=pick(["acme", "acme", "other"]),
+            tenant=pick(["acme", "acme", "other"]),
             user_id=pick(["user-1", "user-2"]),
             project_key=pick([None, "p", ""]),
         )
@@ -175,7 +175,7 @@ async def test_listing_pages_through_ties_under_each_filter(store):
         expected = [
             s
             for s in sessions
-            if s.namespace == "acme"
+            if s.tenant == "acme"
             and not s.deleted
             and user in (None, s.user_id)
             and project in (None, s.project_key)
@@ -202,12 +202,12 @@ async def test_due_follows_the_session(store):
 @pytest.mark.parametrize("text", ["a\0b", "$where", "'; DROP TABLE sessions; --", 'a.b\n\r\u2028"\\ 🙂'])
 async def test_any_text_is_only_text(store, text):
     awkward = {text: text, "$set": {"$gt": ""}, "": [HUGE, -HUGE, 0.1, None]}
-    session = a_session(text, namespace=text, user_id=text, project_key=text, options=Options(name=text))
+    session = a_session(text, tenant=text, user_id=text, project_key=text, options=Options(name=text))
     session.active, session.steers = a_state(output=awkward), [UserMessage.of(text)]
     entry = an_entry(1)
     entry.message = AssistantMessage(content=[ToolCall(id=text, name=text, arguments=awkward)])
-    audit = an_audit_row(text, namespace=text, details=awkward)
-    usage = UsageRow(namespace=text, date=DAY, user_id=text, model=text, input_tokens=2**40)
+    audit = an_audit_row(text, tenant=text, details=awkward)
+    usage = UsageRow(tenant=text, date=DAY, user_id=text, model=text, input_tokens=2**40)
     assert await store.commit(Write(session, entries=[entry], audit=[audit], usage=[usage]))
 
     assert await store.session(text, text) == session
@@ -223,9 +223,7 @@ async def test_any_text_is_only_text(store, text):
 
 async def test_a_bad_write_fails_alone_and_leaves_its_session_as_it_was(store):
     sessions = [a_session(f"s{n}") for n in range(4)]
-    writes = [
-        Write(session, usage=[UsageRow(namespace="acme", date=DAY, requests=1)]) for session in sessions
-    ]
+    writes = [Write(session, usage=[UsageRow(tenant="acme", date=DAY, requests=1)]) for session in sessions]
     writes[1].usage[0].requests = HUGE
     sessions[2].head = "\ud800"
     first, overflow, surrogate, last = await asyncio.gather(
@@ -261,7 +259,7 @@ async def test_the_first_receipt_stands_until_it_expires_or_is_dropped(store):
 async def test_audit_is_ordered_by_time_then_id_within_its_range(store):
     times = {"e": 1, "a": 2, "b": 2, "f": 2, "c": 3, "d": 4}
     rows = [an_audit_row(id, timestamp) for id, timestamp in times.items()]
-    await store.commit(Write(audit=[*rows, an_audit_row("x", 3, namespace="other")]))
+    await store.commit(Write(audit=[*rows, an_audit_row("x", 3, tenant="other")]))
     await store.commit(Write(audit=[an_audit_row("a", 3)]))
     assert ids(await store.audit("acme", 2, 4, None, 9)) == ["c", "f", "b", "a"]
     assert ids(await store.audit("acme", 0, 9, "f", 2)) == ["b", "a"]
@@ -270,14 +268,14 @@ async def test_audit_is_ordered_by_time_then_id_within_its_range(store):
 
 
 async def test_usage_adds_up_and_groups_in_the_order_asked(store):
-    def row(date=DAY, user_id="", model="", times=1, namespace="acme"):
+    def row(date=DAY, user_id="", model="", times=1, tenant="acme"):
         counts = {"input_tokens": 1, "output_tokens": 2, "cache_read_tokens": 3, "cache_write_tokens": 4}
         counts |= {"requests": 5, "tool_calls": 6, "cost": 0.25}
         counts = {name: count * times for name, count in counts.items()}
-        return UsageRow(namespace=namespace, date=date, user_id=user_id, model=model, **counts)
+        return UsageRow(tenant=tenant, date=date, user_id=user_id, model=model, **counts)
 
     rows = [row(DAY, "u1", "m2"), row(DAY, "u2", "m1"), row("2026-01-02", "u1", "m1")]
-    rows += [row("2026-01-03"), row(namespace="other")]
+    rows += [row("2026-01-03"), row(tenant="other")]
     await asyncio.gather(*(store.commit(Write(usage=rows)) for _ in range(4)))
     assert await store.usage("acme", DAY, "2026-01-02") == [row(times=8), row("2026-01-02", times=4)]
     assert await store.usage("acme", DAY, DAY, ["model"]) == [row(DAY, "", "m1", 4), row(DAY, "", "m2", 4)]

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from delphi_agent.runtime.event_types import EVENT_TYPES, Envelope
+from delphi_agent.protocol.events import EVENT_TYPES, Envelope
 
 LAST = {"run_completed", "run_failed", "quota_rejected", "ack"}
 TLS = ssl.create_default_context()  # unused, but httpx would spend 20 ms on one per client

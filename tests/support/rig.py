@@ -8,8 +8,8 @@ import httpx
 
 from delphi_agent.app import create_app
 from delphi_agent.llm.scripted import ScriptedModel, is_summary
-from delphi_agent.runtime import chat
-from delphi_agent.runtime.requests import ChatRequest, parse
+from delphi_agent.protocol.requests import ChatRequest, parse
+from delphi_agent.runtime.commands import dispatch as chat
 from delphi_agent.tenancy.identity import Caller
 from tests.support.toolbench import settings_in
 

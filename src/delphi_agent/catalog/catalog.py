@@ -70,28 +70,28 @@ class Catalog:
         await uninterrupted(self._tidy())
         return problems
 
-    def skills(self, namespace: str) -> Mapping[str, Skill]:
+    def skills(self, tenant: str) -> Mapping[str, Skill]:
         """By name, sorted. One object until the next reload, shared by tenants with none of their own."""
-        return self._view(namespace).skills
+        return self._view(tenant).skills
 
-    def system_section(self, namespace: str) -> str:
+    def system_section(self, tenant: str) -> str:
         """What the system prompt says of skills and resources; empty if there are none."""
-        return self._view(namespace).system_section
+        return self._view(tenant).system_section
 
-    def expand(self, namespace: str, prompt: str) -> str:
+    def expand(self, tenant: str, prompt: str) -> str:
         """Expands `/name args` and `/skill:name text`. Other prompts stay as they are. Raises TooLarge."""
         command = _COMMAND.match(prompt)
         if not command:
             return prompt
         name, text = command[1], prompt[command.end() :].rstrip()
-        if name.startswith("skill:") and (skill := self.skills(namespace).get(name.removeprefix("skill:"))):
+        if name.startswith("skill:") and (skill := self.skills(tenant).get(name.removeprefix("skill:"))):
             return followed_by(skill.instructions(), text)
         template = self._templates.get(name)
         return template.expand(text) if template else prompt
 
-    async def mounts(self, namespace: str) -> Mapping[str, Path]:
+    async def mounts(self, tenant: str) -> Mapping[str, Path]:
         """The tenant's read-only folders, by their path inside. They last at least as long as a run can."""
-        view = self._view(namespace)
+        view = self._view(tenant)
         mounts = view.mounts if view.mounts is not None else await uninterrupted(self._copy(view))
         self._last_used.update(dict.fromkeys(mounts.values(), time.monotonic()))
         return mounts
@@ -100,8 +100,8 @@ class Catalog:
         async with self._copying:
             await asyncio.to_thread(self._copies.close)
 
-    def _view(self, namespace: str) -> _View:
-        key = namespace if self._own_skills.get(namespace) else None
+    def _view(self, tenant: str) -> _View:
+        key = tenant if self._own_skills.get(tenant) else None
         if key not in self._views:
             self._views[key] = _View({**self._own_skills[None], **self._own_skills[key]}, self.resources)
         return self._views[key]

@@ -11,7 +11,7 @@ from delphi_agent.catalog.skills import Skill, load_skill
 MAX_DEPTH = 6
 MAX_SEARCHED = 2000  # folders without a skill in one search; stops a scan of the wrong place
 
-Skills = dict[str | None, dict[str, Skill]]  # by namespace, None for public, and then by name
+Skills = dict[str | None, dict[str, Skill]]  # by tenant, None for public, and then by name
 Owners = dict[Path, set[str]]  # the namespaces of each tenant's folder, by its real path
 
 
@@ -24,16 +24,16 @@ def find_skills(roots: Sequence[Path], problems: list[Problem]) -> Skills:
         except OSError as error:
             problems.append(Problem.of(root, root, error))
     owners: Owners = defaultdict(set)
-    for _, folder, namespace in starts:
-        if namespace:
-            owners[folder.resolve()].add(namespace)
+    for _, folder, tenant in starts:
+        if tenant:
+            owners[folder.resolve()].add(tenant)
     skills: Skills = {None: {}}
-    for root, folder, namespace in starts:
-        search = _Search(root, namespace, owners, problems)
+    for root, folder, tenant in starts:
+        search = _Search(root, tenant, owners, problems)
         for file in search.walk(folder):
             try:
                 skill = load_skill(file)
-                if skills.setdefault(namespace, {}).setdefault(skill.name, skill) is not skill:
+                if skills.setdefault(tenant, {}).setdefault(skill.name, skill) is not skill:
                     raise ValueError(f"an earlier skill is already named {skill.name}")
             except (OSError, ValueError) as error:
                 search.report(file, error)
@@ -41,7 +41,7 @@ def find_skills(roots: Sequence[Path], problems: list[Problem]) -> Skills:
 
 
 def _starts(root: Path) -> Iterator[tuple[Path, str | None]]:
-    """The folders to search, each with its namespace."""
+    """The folders to search, each with its tenant."""
     if not _holds_tenants(root):
         yield root, None
     for holder in filter(_holds_tenants, [root, *_subfolders(root)]):
@@ -61,16 +61,16 @@ def _subfolders(folder: Path) -> list[Path]:
 class _Search:
     """Looks for the skills of one tenant, or the public ones, in one root."""
 
-    def __init__(self, root: Path, namespace: str | None, owners: Owners, problems: list[Problem]) -> None:
+    def __init__(self, root: Path, tenant: str | None, owners: Owners, problems: list[Problem]) -> None:
         self._root = root
-        self._namespace = namespace
+        self._tenant = tenant
         self._owners = owners
         self._problems = problems
         self._seen: set[tuple[int, int]] = set()
         self._searched = 0
 
     def report(self, file: Path, cause: str | Exception) -> None:
-        self._problems.append(Problem.of(self._root, file, cause, self._namespace))
+        self._problems.append(Problem.of(self._root, file, cause, self._tenant))
 
     def walk(self, folder: Path, depth: int = 0) -> Iterator[Path]:
         """Each SKILL.md below `folder`."""
@@ -106,6 +106,6 @@ class _Search:
 
     def _leads_to_others(self, target: Path) -> bool:
         return any(
-            self._namespace not in names and (target.is_relative_to(folder) or folder.is_relative_to(target))
+            self._tenant not in names and (target.is_relative_to(folder) or folder.is_relative_to(target))
             for folder, names in self._owners.items()
         )

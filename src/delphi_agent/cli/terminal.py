@@ -20,7 +20,7 @@ from delphi_agent.cli.options import Options
 from delphi_agent.cli.render import Renderer, arguments, note
 from delphi_agent.data import new_id
 from delphi_agent.errors import ConfigError, Conflict, NotFound, Unavailable
-from delphi_agent.runtime.requests import check_session_id
+from delphi_agent.protocol.requests import check_session_id
 from delphi_agent.sdk.answers import allow, deny
 from delphi_agent.sdk.client import Delphi
 from delphi_agent.sdk.results import Result, RunFailed

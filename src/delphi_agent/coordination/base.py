@@ -32,7 +32,7 @@ Draft = tuple[str, bytes, bytes]  # an event's name, envelope and data
 class Lease:
     """The sign that a holder lives. It ends unless it is renewed."""
 
-    name: str  # "<namespace>:<session id>"
+    name: str  # "<tenant>:<session id>"
     holder: str  # a run id, or the id of a command that locks the session
     ttl_ms: int
     pool: str | None = None  # the lease takes one of this pool's slots
@@ -114,5 +114,5 @@ class Coordinator(Protocol):
 
     async def acknowledge(self, ticket: str) -> None: ...
 
-    async def throttle(self, namespace: str, per_minute: int) -> float:
+    async def throttle(self, tenant: str, per_minute: int) -> float:
         """Counts a request in a sliding minute and returns 0, or else the seconds until one would count."""

@@ -154,9 +154,9 @@ class MemoryCoordinator:
     async def acknowledge(self, ticket: str) -> None:
         """Nothing to do: an offer cannot outlive the only node."""
 
-    async def throttle(self, namespace: str, per_minute: int) -> float:
+    async def throttle(self, tenant: str, per_minute: int) -> float:
         now = monotonic()
-        window = self._requests[namespace]
+        window = self._requests[tenant]
         while window and window[0] <= now:
             window.popleft()
         if len(window) >= per_minute:
@@ -196,6 +196,6 @@ class MemoryCoordinator:
             self._free_ended(list(self._grants))
             self._logs.expire()
             now = monotonic()
-            for namespace, window in list(self._requests.items()):
+            for tenant, window in list(self._requests.items()):
                 if not window or window[-1] <= now:
-                    del self._requests[namespace]
+                    del self._requests[tenant]

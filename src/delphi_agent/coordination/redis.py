@@ -180,8 +180,8 @@ class RedisCoordinator:
     async def acknowledge(self, ticket: str) -> None:
         await self._queue.acknowledge(ticket)
 
-    async def throttle(self, namespace: str, per_minute: int) -> float:
-        key = f"{self._prefix}:ratelimit:{namespace}:requests"
+    async def throttle(self, tenant: str, per_minute: int) -> float:
+        key = f"{self._prefix}:ratelimit:{tenant}:requests"
         microseconds: int = await self._redis.run(scripts.THROTTLE, [key], [per_minute])
         return microseconds / 1e6
 

@@ -21,9 +21,9 @@ Then = Callable[[Any], Any]  # turns a reply into its call's result
 
 # Silence is counted in beats, not by the clock, so that a node that was itself stalled does not blame Redis.
 BEAT_SECONDS = 0.25
-PATIENCE_BEATS = 8
-PATIENCE_SECONDS = BEAT_SECONDS * PATIENCE_BEATS
-_SILENT = f"no answer in {PATIENCE_SECONDS:g} s"
+TIMEOUT_BEATS = 8
+TIMEOUT_SECONDS = BEAT_SECONDS * TIMEOUT_BEATS
+_SILENT = f"no answer in {TIMEOUT_SECONDS:g} s"
 
 
 class Refused(Unavailable):
@@ -114,7 +114,7 @@ class _Wire(asyncio.Protocol):
         self._silent_beats += 1
         if not self._calls:
             self._beating = False
-        elif self._silent_beats >= PATIENCE_BEATS:
+        elif self._silent_beats >= TIMEOUT_BEATS:
             self.fail(_SILENT)
         else:
             self._loop.call_later(BEAT_SECONDS, self._beat)
@@ -196,7 +196,7 @@ class Connection:
             greeting.insert(0, ("AUTH", address.user or "default", address.password))
         greeting += [("SCRIPT", "LOAD", script.source) for script in self._scripts]
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 if address.port:
                     await loop.create_connection(lambda: wire, address.host, address.port, ssl=address.tls)
                 else:

@@ -10,8 +10,9 @@ from functools import partial
 from delphi_agent.agent.turn import Stop
 from delphi_agent.catalog.documents import Problem
 from delphi_agent.errors import Unavailable
-from delphi_agent.runtime import owner, sweep
 from delphi_agent.runtime.node import Node
+from delphi_agent.runtime.scheduling import sweep
+from delphi_agent.runtime.sessions import lease as owner
 from delphi_agent.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -112,5 +113,5 @@ async def stop(node: Node) -> None:
     await node.background.close()
     with suppress(Unavailable):
         await node.ledger.flush()
-    await node.toolbox.close()
+    await node.tool_registry.close()
     await node.coordinator.close()

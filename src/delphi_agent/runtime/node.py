@@ -10,10 +10,10 @@ from delphi_agent.coordination.base import Coordinator, Lease
 from delphi_agent.errors import Unavailable
 from delphi_agent.llm.catalog import ModelCatalog
 from delphi_agent.llm.registry import Providers
-from delphi_agent.runtime.branches import Branches
-from delphi_agent.runtime.publisher import Publisher
-from delphi_agent.runtime.streams import Readers
-from delphi_agent.runtime.toolbox import Toolbox
+from delphi_agent.runtime.events.publisher import Publisher
+from delphi_agent.runtime.events.streams import Readers
+from delphi_agent.runtime.run.registry import ToolRegistry
+from delphi_agent.runtime.sessions.branches import Branches
 from delphi_agent.sandbox.base import Backend
 from delphi_agent.settings.schema import Settings
 from delphi_agent.store.base import Store
@@ -22,7 +22,7 @@ from delphi_agent.tenancy.ledger import Ledger
 from delphi_agent.workspace.workspaces import Workspaces
 
 if TYPE_CHECKING:
-    from delphi_agent.runtime.owner import Owner
+    from delphi_agent.runtime.sessions.lease import SessionLease
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Node:
     tools: Sequence[Tool[Any]]  # the host application's own
     draining: bool = False
     admitting: int = 0  # requests under way, which may yet start a run
-    owners: dict[str, "Owner"] = field(default_factory=dict)  # the sessions held here, by lease name
+    owners: dict[str, "SessionLease"] = field(default_factory=dict)  # the sessions held here, by lease name
     last_faults: dict[str, str | None] = field(default_factory=dict)  # by back end, so each is logged once
     subagent_slots: dict[str, Lease] = field(default_factory=dict)
 
@@ -49,7 +49,7 @@ class Node:
         self.branches = Branches(self.store)
         self.publisher = Publisher(self.coordinator)
         self.readers = Readers(self.store, self.coordinator)
-        self.toolbox = Toolbox(self.settings, self.catalog, self.tools)
+        self.tool_registry = ToolRegistry(self.settings, self.catalog, self.tools)
 
     def refuse_if_draining(self) -> None:
         if self.draining:

@@ -7,7 +7,7 @@ from pathlib import Path
 from secrets import token_hex
 from urllib.parse import quote
 
-from delphi_agent.runtime.views import EntryView
+from delphi_agent.protocol.views import EntryView
 from delphi_agent.sdk.api import Api
 from delphi_agent.workspace.tree import FileInfo
 

@@ -9,9 +9,9 @@ import orjson
 from pydantic import TypeAdapter
 
 from delphi_agent.errors import Conflict
-from delphi_agent.runtime.event_types import InputRequired, RunCompleted
-from delphi_agent.runtime.event_types import RunFailed as Failure
-from delphi_agent.runtime.views import RunView
+from delphi_agent.protocol.events import InputRequired, RunCompleted
+from delphi_agent.protocol.events import RunFailed as Failure
+from delphi_agent.protocol.views import RunView
 from delphi_agent.sdk.answers import Handlers
 from delphi_agent.sdk.api import SILENCE_SECONDS, Api, new_key
 from delphi_agent.sdk.events import Event, Feed, Named

@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from delphi_agent.agent.tools import Tool
 from delphi_agent.errors import DelphiError
-from delphi_agent.runtime.requests import QueueMode, check_session_id
-from delphi_agent.runtime.views import EntryView, RunView, SessionView
+from delphi_agent.protocol.requests import QueueMode, check_session_id
+from delphi_agent.protocol.views import EntryView, RunView, SessionView
 from delphi_agent.sdk.answers import Approve, Handlers
 from delphi_agent.sdk.api import Api, new_key
 from delphi_agent.sdk.events import Event, Feed

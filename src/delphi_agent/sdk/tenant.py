@@ -8,7 +8,7 @@ from delphi_agent.catalog.resources import ResourceView
 from delphi_agent.catalog.skills import SkillView
 from delphi_agent.catalog.templates import Template
 from delphi_agent.data import new_id
-from delphi_agent.runtime.views import (
+from delphi_agent.protocol.views import (
     AgentView,
     AuditView,
     Me,

@@ -6,8 +6,9 @@ from delphi_agent.catalog.resources import Resource
 from delphi_agent.catalog.skills import Skill
 from delphi_agent.catalog.templates import Template
 from delphi_agent.errors import NotFound
-from delphi_agent.runtime import lifecycle, profiles
-from delphi_agent.runtime.views import AgentView, ModelView, Reloaded
+from delphi_agent.protocol.views import AgentView, ModelView, Reloaded
+from delphi_agent.runtime import lifecycle
+from delphi_agent.runtime.run import agents as profiles
 from delphi_agent.server.identity import ANYONE, Admin, TheNode, Who
 from delphi_agent.server.wire import Paged
 from delphi_agent.store.records import Options

@@ -7,10 +7,11 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.responses import JSONResponse
 
 from delphi_agent.errors import refusal
-from delphi_agent.runtime import chat, reads
-from delphi_agent.runtime.requests import ChatRequest, parse
-from delphi_agent.runtime.streams import Stream
-from delphi_agent.runtime.views import RunView
+from delphi_agent.protocol.requests import ChatRequest, parse
+from delphi_agent.protocol.views import RunView
+from delphi_agent.runtime.commands import dispatch as chat
+from delphi_agent.runtime.events.streams import Stream
+from delphi_agent.runtime.sessions import queries as reads
 from delphi_agent.server.identity import TheNode, Who, caller_of, node_of
 from delphi_agent.server.openapi import CHAT_BODY, EVENT_STREAM
 from delphi_agent.server.wire import EventResponse, read_json

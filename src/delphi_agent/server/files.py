@@ -9,9 +9,10 @@ from urllib.parse import quote, unquote
 from fastapi import APIRouter, Query, Request, Response
 from starlette.responses import StreamingResponse
 
-from delphi_agent.runtime import changes, reads
-from delphi_agent.runtime.reads import Page
-from delphi_agent.runtime.views import EntryView
+from delphi_agent.protocol.views import EntryView
+from delphi_agent.runtime.commands import changes
+from delphi_agent.runtime.sessions import queries as reads
+from delphi_agent.runtime.sessions.queries import Page
 from delphi_agent.server.identity import TheNode, Who
 from delphi_agent.server.openapi import RAW_ANSWER, RAW_BODY
 from delphi_agent.server.wire import Cursor, Limit, body_of, check_length, page_response

@@ -8,8 +8,8 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from delphi_agent.errors import Forbidden, Unauthorized
+from delphi_agent.protocol.requests import check_namespace
 from delphi_agent.runtime.node import Node
-from delphi_agent.runtime.requests import check_namespace
 from delphi_agent.settings.schema import Settings
 from delphi_agent.store.base import Store
 from delphi_agent.tasks import resolved

@@ -5,8 +5,8 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from delphi_agent.data import Record
-from delphi_agent.runtime.event_types import EVENT_TYPES, Envelope
-from delphi_agent.runtime.requests import ChatRequest, NewSession, Renaming
+from delphi_agent.protocol.events import EVENT_TYPES, Envelope
+from delphi_agent.protocol.requests import ChatRequest, NewSession, Renaming
 from delphi_agent.server.errors import ErrorBody
 
 _ERRORS = {

@@ -4,9 +4,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from delphi_agent.runtime import changes, reads, sessions
-from delphi_agent.runtime.requests import NewSession, Renaming, parse
-from delphi_agent.runtime.views import EntryView, RunView, SessionView
+from delphi_agent.protocol.requests import NewSession, Renaming, parse
+from delphi_agent.protocol.views import EntryView, RunView, SessionView
+from delphi_agent.runtime.commands import changes
+from delphi_agent.runtime.sessions import queries as reads
+from delphi_agent.runtime.sessions import repository as sessions
 from delphi_agent.server.identity import TheNode, Who
 from delphi_agent.server.openapi import json_body
 from delphi_agent.server.wire import Cursor, Limit, page_response, read_json

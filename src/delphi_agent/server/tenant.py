@@ -8,8 +8,8 @@ from fastapi import APIRouter, Query, Response
 
 from delphi_agent.data import iso
 from delphi_agent.errors import BadRequest
-from delphi_agent.runtime.reads import BAD_CURSOR, Page, id_cursor
-from delphi_agent.runtime.views import AuditView, Me, UsageView
+from delphi_agent.protocol.views import AuditView, Me, UsageView
+from delphi_agent.runtime.sessions.queries import BAD_CURSOR, Page, id_cursor
 from delphi_agent.server.identity import Admin, TheNode, Who
 from delphi_agent.server.wire import Cursor, Limit, page_response
 from delphi_agent.store.records import UsageRow
@@ -42,7 +42,10 @@ async def list_audit(
     rows = await node.store.audit(
         caller.tenant, _ms(first) if first else 0, _ms(last) + 1, id_cursor("audit", cursor), limit
     )
-    views = (AuditView.model_validate({**vars(row), "timestamp": iso(row.timestamp)}) for row in rows)
+    views = (
+        AuditView.model_validate({**vars(row), "namespace": row.tenant, "timestamp": iso(row.timestamp)})
+        for row in rows
+    )
     return await page_response(Page(views, rows[-1].id if len(rows) == limit else None))
 
 
@@ -77,7 +80,7 @@ async def list_usage(
 async def get_usage_today(node: TheNode, caller: Admin) -> UsageView:
     await node.ledger.flush()
     rows = await node.store.usage(caller.tenant, date := today(), date)
-    return UsageView.of(rows[0] if rows else UsageRow(namespace=caller.tenant, date=date))
+    return UsageView.of(rows[0] if rows else UsageRow(tenant=caller.tenant, date=date))
 
 
 def _period(start: str | None, end: str | None) -> tuple[datetime | None, datetime]:

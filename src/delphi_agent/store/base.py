@@ -21,7 +21,7 @@ class Write:
 
 
 class Due(NamedTuple):
-    namespace: str
+    tenant: str
     session_id: str
     version: int
 
@@ -40,16 +40,16 @@ class Store(Protocol):
     async def commit(self, write: Write) -> bool:
         """Returns once the write is on disk; false if the stored session is not the one that was read.
 
-        The stored key and version must equal the session's, and version 0 means that the namespace has no
+        The stored key and version must equal the session's, and version 0 means that the tenant has no
         session of that id yet. The session is encoded before the first await. On success its `version` has
         risen by one, in the store and in the object; otherwise the object is as it was.
         """
 
-    async def session(self, namespace: str, session_id: str) -> Session | None: ...
+    async def session(self, tenant: str, session_id: str) -> Session | None: ...
 
     async def sessions(
         self,
-        namespace: str,
+        tenant: str,
         user: str | None,
         project: str | None,
         before: tuple[int, str] | None,
@@ -77,13 +77,13 @@ class Store(Protocol):
     async def drop_receipt(self, key: str) -> None: ...
 
     async def audit(
-        self, namespace: str, start: int, end: int, before: str | None, limit: int
+        self, tenant: str, start: int, end: int, before: str | None, limit: int
     ) -> list[AuditRow]:
         """Rows with start <= timestamp < end, by (timestamp, id) descending, from below the row `before`."""
 
     async def usage(
         self,
-        namespace: str,
+        tenant: str,
         first: str,
         last: str,
         by: Sequence[Literal["user_id", "model"]] = (),

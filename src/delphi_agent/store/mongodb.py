@@ -21,8 +21,8 @@ from delphi_agent.store.rows import (
     COUNTS,
     FORMAT,
     PAGE_SIZE,
-    PATIENCE,
     SLICE,
+    STORE_TIMEOUT,
     R,
     SessionRow,
     check_format,
@@ -62,7 +62,7 @@ INDEXES = {
 def reaching(seconds: float | None = None) -> Iterator[None]:
     """Bounds the calls and translates their errors, without the driver's text, which may quote the URI."""
     try:
-        with pymongo.timeout(seconds or PATIENCE):
+        with pymongo.timeout(seconds or STORE_TIMEOUT):
             yield
     except DocumentTooLarge:
         raise TooLarge("The request is too large for MongoDB.") from None
@@ -138,7 +138,7 @@ class MongoStore:
         self.id = meta["store_id"]
 
     async def close(self) -> None:
-        with pymongo.timeout(PATIENCE):
+        with pymongo.timeout(STORE_TIMEOUT):
             await self._client.close()
 
     async def ping(self) -> None:
@@ -200,13 +200,13 @@ class MongoStore:
             upsert(
                 {"_id": a.id},
                 "$setOnInsert",
-                {"namespace": a.namespace, "timestamp": a.timestamp, "body": fitting(a.model_dump_json())},
+                {"namespace": a.tenant, "timestamp": a.timestamp, "body": fitting(a.model_dump_json())},
             )
             for a in write.audit
         ]
         usage = [
             upsert(
-                {"namespace": u.namespace, "date": u.date, "user_id": u.user_id, "model": u.model},
+                {"namespace": u.tenant, "date": u.date, "user_id": u.user_id, "model": u.model},
                 "$inc",
                 {count: getattr(u, count) for count in COUNTS},
             )
@@ -254,18 +254,18 @@ class MongoStore:
             )
         return await decode(kind, [document["body"] for document in found])
 
-    async def session(self, namespace: str, session_id: str) -> Session | None:
-        return await self._one(Session, "sessions", {"namespace": namespace, "id": session_id})
+    async def session(self, tenant: str, session_id: str) -> Session | None:
+        return await self._one(Session, "sessions", {"namespace": tenant, "id": session_id})
 
     async def sessions(
         self,
-        namespace: str,
+        tenant: str,
         user: str | None,
         project: str | None,
         before: tuple[int, str] | None,
         limit: int,
     ) -> list[Session]:
-        wanted = {"namespace": namespace, "user_id": user, "project_key": project, "deleted": False}
+        wanted = {"namespace": tenant, "user_id": user, "project_key": project, "deleted": False}
         where: Document = {name: value for name, value in wanted.items() if value is not None}
         if before:
             where |= below("updated_at", before[0], "id", before[1])
@@ -331,11 +331,11 @@ class MongoStore:
             await self._db.receipts.delete_one({"_id": key})
 
     async def audit(
-        self, namespace: str, start: int, end: int, before: str | None, limit: int
+        self, tenant: str, start: int, end: int, before: str | None, limit: int
     ) -> list[AuditRow]:
-        where: Document = {"namespace": namespace, "timestamp": {"$gte": int64(start), "$lt": int64(end)}}
+        where: Document = {"namespace": tenant, "timestamp": {"$gte": int64(start), "$lt": int64(end)}}
         if before is not None:
-            last = await self._one(AuditRow, "audit_logs", {"_id": before, "namespace": namespace})
+            last = await self._one(AuditRow, "audit_logs", {"_id": before, "namespace": tenant})
             if not last:
                 return []
             where = {"$and": [where, below("timestamp", last.timestamp, "_id", before)]}
@@ -343,7 +343,7 @@ class MongoStore:
 
     async def usage(
         self,
-        namespace: str,
+        tenant: str,
         first: str,
         last: str,
         by: Sequence[Literal["user_id", "model"]] = (),
@@ -352,7 +352,7 @@ class MongoStore:
     ) -> list[UsageRow]:
         groups = {name: f"${name}" for name in ("date", *by)}
         pipeline: list[Document] = [
-            {"$match": {"namespace": namespace, "date": {"$gte": first, "$lte": last}}},
+            {"$match": {"namespace": tenant, "date": {"$gte": first, "$lte": last}}},
             {"$group": {"_id": groups, **{count: {"$sum": f"${count}"} for count in COUNTS}}},
             {"$sort": {"_id": 1}},
             {"$skip": int64(skip)},
@@ -362,9 +362,7 @@ class MongoStore:
         with reaching(LONG):
             sums = await (await self._db.usage_metrics.aggregate(pipeline, allowDiskUse=True)).to_list()
         return [
-            UsageRow(namespace=namespace, **each.pop("_id"), **each)
-            async for some in slices(sums)
-            for each in some
+            UsageRow(tenant=tenant, **each.pop("_id"), **each) async for some in slices(sums) for each in some
         ]
 
     async def add_key(self, key: ApiKey) -> None:

@@ -5,7 +5,7 @@ run, the queue, steers and unsent endings. Each change to it is one compare-and-
 store needs no transactions, and the rules for changing it are written once, in the runtime.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -13,6 +13,7 @@ from delphi_agent.agent.context import Compaction, Omission
 from delphi_agent.data import Given, Record
 from delphi_agent.llm.messages import Message, Usage, UserMessage
 
+StoredTenant = Annotated[str, Field(alias="namespace")]
 Status = Literal["ACCEPTED", "QUEUED", "RUNNING", "WAITING", "COMPLETED", "FAILED", "ABORTED"]
 FailureType = Literal[
     "ABORTED",
@@ -106,7 +107,7 @@ class Run(Record):
     """Written when a run is admitted, and once more when it has ended."""
 
     id: str
-    namespace: str
+    tenant: StoredTenant
     session_id: str
     session_key: str
     state: RunState
@@ -114,7 +115,7 @@ class Run(Record):
 
 
 class Session(Record):
-    namespace: str
+    tenant: StoredTenant
     id: str
     key: str  # never reused, unlike `id`; entries, events and files are kept under it
     user_id: str
@@ -132,14 +133,14 @@ class Session(Record):
     queue: list[RunState] = Field(default_factory=list)
     held_until: int | None = None  # a snapshot failed: the queue waits for a caller until then
     steers: list[UserMessage] = Field(default_factory=list)
-    endings: list[RunState] = Field(default_factory=list)  # the outbox
+    outbox: list[RunState] = Field(default_factory=list, alias="endings")
     # What recent commands answered, by request id, so that a retry gets the same answer and does nothing.
-    applied: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    idempotent_replies: dict[str, dict[str, Any]] = Field(default_factory=dict, alias="applied")
     deleted: bool = False  # also while it is being made, so that one left half made is swept away
 
     @property
     def lease_name(self) -> str:
-        return lease_name(self.namespace, self.id)
+        return lease_name(self.tenant, self.id)
 
     @property
     def active_id(self) -> str | None:
@@ -150,9 +151,9 @@ class Session(Record):
         return bool(self.active or (self.queue and not self.held_until))
 
     @property
-    def due(self) -> int | None:
+    def wake_at(self) -> int | None:
         """The time from which the session has work for a node, if it has any."""
-        if self.deleted or self.endings:
+        if self.deleted or self.outbox:
             return 0
         if self.active:
             waiting = self.active.status == "WAITING" and not self.active.abort_requested
@@ -160,13 +161,13 @@ class Session(Record):
         return (self.held_until or 0) if self.queue else None
 
     def open_run(self, run_id: str) -> RunState | None:
-        runs = (self.active, *self.queue, *self.endings)
+        runs = (self.active, *self.queue, *self.outbox)
         return next((run for run in runs if run and run.id == run_id), None)
 
 
-def lease_name(namespace: str, session_id: str) -> str:
+def lease_name(tenant: str, session_id: str) -> str:
     """Unique among all tenants' sessions."""
-    return f"{namespace}:{session_id}"
+    return f"{tenant}:{session_id}"
 
 
 class SubagentState(Record):
@@ -220,7 +221,7 @@ class Receipt(Record):
 
 class AuditRow(Record):
     id: str  # sorts by time
-    namespace: str
+    tenant: StoredTenant
     user_id: str
     session_id: str | None = None
     action: str
@@ -231,7 +232,7 @@ class AuditRow(Record):
 class UsageRow(Record):
     """Counts for one tenant, UTC day, user and model."""
 
-    namespace: str
+    tenant: StoredTenant
     date: str  # YYYY-MM-DD
     user_id: str = ""
     model: str = ""

@@ -15,7 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
 FORMAT = 1
-PATIENCE = 5.0  # seconds that a call waits for its database
+STORE_TIMEOUT = 5.0  # seconds that a call waits for its database
 SLICE = 200  # rows handled at a stretch
 PAGE_SIZE = 4 << 20  # characters of entries after which a page of them ends
 COUNTS = (
@@ -47,7 +47,7 @@ def next_row(session: Session) -> SessionRow:
     session.version += 1
     try:
         return SessionRow(
-            session.namespace,
+            session.tenant,
             session.id,
             session.key,
             session.version,
@@ -55,7 +55,7 @@ def next_row(session: Session) -> SessionRow:
             session.project_key,
             session.updated_at,
             session.deleted,
-            session.due,
+            session.wake_at,
             session.model_dump_json(),
         )
     finally:

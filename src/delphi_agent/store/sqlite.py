@@ -81,11 +81,11 @@ class SqliteStore:
         if_won += [(sql.ADD_RUN, (run.id, run.session_key, run.model_dump_json())) for run in write.new_runs]
         if_won += [(sql.REPLACE_RUN, (run.id, run.model_dump_json())) for run in write.ended_runs]
         always: list[Statement] = [
-            (sql.ADD_AUDIT, (a.id, a.namespace, a.timestamp, a.model_dump_json())) for a in write.audit
+            (sql.ADD_AUDIT, (a.id, a.tenant, a.timestamp, a.model_dump_json())) for a in write.audit
         ]
         for u in write.usage:
             counts = (getattr(u, count) for count in COUNTS)
-            always.append((sql.ADD_USAGE, (u.namespace, u.date, u.user_id, u.model, *counts)))
+            always.append((sql.ADD_USAGE, (u.tenant, u.date, u.user_id, u.model, *counts)))
 
         async def job(connection: Connection) -> bool:
             won = not row or await compare_and_set(connection, row)
@@ -106,20 +106,20 @@ class SqliteStore:
             lambda connection: connection.in_thread(connection.change, statement, values)
         )
 
-    async def session(self, namespace: str, session_id: str) -> Session | None:
-        body = await self._points.read(sql.SESSION, (namespace, session_id))
+    async def session(self, tenant: str, session_id: str) -> Session | None:
+        body = await self._points.read(sql.SESSION, (tenant, session_id))
         return Session.model_validate_json(body) if body else None
 
     async def sessions(
         self,
-        namespace: str,
+        tenant: str,
         user: str | None,
         project: str | None,
         before: tuple[int, str] | None,
         limit: int,
     ) -> list[Session]:
         updated_at, below = before or (2**63, "")
-        values = {"namespace": namespace, "user": user, "project": project, "limit": int64(limit)}
+        values = {"namespace": tenant, "user": user, "project": project, "limit": int64(limit)}
         values |= {"updated_at": int64(updated_at), "id": below}
         query = sql.sessions(user is not None, project is not None)
         return await decode(Session, await self._pages.scan(query, values))
@@ -131,7 +131,7 @@ class SqliteStore:
         for drop_some in (sql.DROP_SOME_ENTRIES, sql.DROP_SOME_RUNS):
             while await self._change(drop_some, session.key) == SLICE:
                 pass
-        await self._change(sql.DROP_SESSION, session.namespace, session.id, session.key)
+        await self._change(sql.DROP_SESSION, session.tenant, session.id, session.key)
 
     async def entries(self, session_key: str, up_to: int, limit: int) -> list[Entry]:
         return await decode(
@@ -162,20 +162,20 @@ class SqliteStore:
         await self._change(sql.DROP_RECEIPT, key)
 
     async def audit(
-        self, namespace: str, start: int, end: int, before: str | None, limit: int
+        self, tenant: str, start: int, end: int, before: str | None, limit: int
     ) -> list[AuditRow]:
         below = (int64(end), "")
         if before is not None:
-            timestamp = await self._points.read(sql.AUDIT_TIME, (before, namespace))
+            timestamp = await self._points.read(sql.AUDIT_TIME, (before, tenant))
             if timestamp is None:
                 return []
             below = min(below, (timestamp, before))
-        values = (namespace, int64(start), *below, int64(limit))
+        values = (tenant, int64(start), *below, int64(limit))
         return await decode(AuditRow, await self._pages.scan(sql.AUDIT, values))
 
     async def usage(
         self,
-        namespace: str,
+        tenant: str,
         first: str,
         last: str,
         by: Sequence[Literal["user_id", "model"]] = (),
@@ -184,7 +184,7 @@ class SqliteStore:
     ) -> list[UsageRow]:
         # Admission reads one day's total, which must not wait behind a year's report.
         connection = self._pages if first == last and not by else self._reports
-        values = (namespace, first, last, int64(limit), int64(skip))
+        values = (tenant, first, last, int64(limit), int64(skip))
         return await decode(UsageRow, await connection.scan(sql.usage(list(by)), values))
 
     async def add_key(self, key: ApiKey) -> None:

@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from delphi_agent.errors import Unavailable
-from delphi_agent.store.rows import PATIENCE
+from delphi_agent.store.rows import STORE_TIMEOUT
 
 T = TypeVar("T")
 Values = Sequence[Any] | Mapping[str, Any]
@@ -110,7 +110,7 @@ class Connection:
 
 async def patiently(call: Callable[..., Awaitable[T]], *args: Any) -> T:
     """Tries again while another process holds the lock. SQLite's own way to wait is to sleep in the call."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + STORE_TIMEOUT
     while True:
         try:
             return await call(*args)

@@ -46,7 +46,7 @@ class Ledger:
         self._audit.append(
             AuditRow(
                 id=f"audit_{once.partition('_')[2]}" if once else new_id("audit"),
-                namespace=caller.tenant,
+                tenant=caller.tenant,
                 user_id=caller.user,
                 session_id=session_id,
                 action=action,
@@ -58,7 +58,7 @@ class Ledger:
     def count(self, caller: Caller, model: Model, **counts: Any) -> None:
         name = f"{model.provider}/{model.id}"
         self._usage.append(
-            UsageRow(namespace=caller.tenant, date=today(), user_id=caller.user, model=name, **counts)
+            UsageRow(tenant=caller.tenant, date=today(), user_id=caller.user, model=name, **counts)
         )
 
     def spend(self, caller: Caller, model: Model, usage: Usage) -> None:

@@ -12,11 +12,14 @@ from ag_ui.core import ResumeEntry, RunAgentInput, ToolMessage
 from delphi_agent.data import digest, nested_deeper
 from delphi_agent.errors import BadRequest, Conflict, DelphiError, NotFound
 from delphi_agent.llm.messages import Message
-from delphi_agent.runtime import chat, events, inputs, sessions
+from delphi_agent.protocol.requests import ChatRequest, check_session_id, parse
+from delphi_agent.runtime.commands import dispatch as chat
+from delphi_agent.runtime.events import frames as events
+from delphi_agent.runtime.events.streams import DirectStream, Stream
 from delphi_agent.runtime.node import Node
-from delphi_agent.runtime.requests import ChatRequest, check_session_id, parse
-from delphi_agent.runtime.streams import DirectStream, Stream
-from delphi_agent.runtime.tree import walk
+from delphi_agent.runtime.run import approvals as inputs
+from delphi_agent.runtime.sessions import repository as sessions
+from delphi_agent.runtime.sessions.entries import walk
 from delphi_agent.server.ag_ui.messages import attachments_of, conversation, text_of, transcript
 from delphi_agent.store.records import Answer, RunState, Session
 from delphi_agent.tenancy.identity import Caller
@@ -63,7 +66,7 @@ class Turn:
             return await self._respond([_decision(entry) for entry in resume])
         if waiting or resume:  # asks again, or lets the client forget interrupts that are gone
             pending = [request.model_dump() for request in waiting.pending_inputs] if waiting else []
-            return DirectStream([events.said("ack", b"", {"pendingInputs": pending})])
+            return DirectStream([events.unlogged_event("ack", b"", {"pendingInputs": pending})])
         if not session:
             raise BadRequest("messages: there is no new user message to answer.")
         return await self._run({"command": "continue"})

@@ -9,7 +9,7 @@ from ag_ui.core import RunAgentInput
 
 from delphi_agent.coordination.base import Event
 from delphi_agent.data import new_id
-from delphi_agent.runtime.streams import Stream
+from delphi_agent.runtime.events.streams import Stream
 from delphi_agent.server.ag_ui.messages import conversation
 
 Data = dict[str, Any]

@@ -1,0 +1,1 @@
+"""Requests, views and events: what the server and its clients say to each other."""

@@ -1,0 +1,1 @@
+"""One run, on the node that holds its session."""
