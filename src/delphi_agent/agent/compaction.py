@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from delphi_agent.agent.context import Summary
+from delphi_agent.agent.context import Summary, aborted_at_end
 from delphi_agent.agent.tokens import estimate, text_tokens
 from delphi_agent.llm.messages import Message
 from delphi_agent.llm.models import Model
@@ -55,7 +55,8 @@ def keep_by_count(messages: Sequence[Message], keep: int) -> int:
     cut = max(0, len(messages) - keep)
     while 0 < cut < len(messages) and not _can_lead(messages[cut]):
         cut -= 1
-    return _kept(messages, cut)
+    # An aborted reply at the end stays, so that the model is told of the stop if a user message follows.
+    return _kept(messages, min([cut, *aborted_at_end(messages)]))
 
 
 def _can_lead(message: Message) -> bool:

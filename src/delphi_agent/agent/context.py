@@ -1,5 +1,6 @@
 """What the model sees of a conversation, and the steps that change it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -7,8 +8,10 @@ from pydantic import Field
 
 from delphi_agent.agent.repair import Repairer
 from delphi_agent.data import Record
-from delphi_agent.llm.messages import AssistantMessage, Message, ToolCall, UserMessage
+from delphi_agent.llm.messages import AssistantMessage, Message, Text, ToolCall, UserMessage
 from delphi_agent.llm.models import Model
+
+STOP_NOTE = "[This reply was stopped here and was not finished.]"
 
 
 class Summary(Record):
@@ -28,6 +31,8 @@ class Summary(Record):
 
 
 class Compaction(Record):
+    """Replaces all but the newest messages with a summary."""
+
     role: Literal["compaction"] = "compaction"
     summary: Summary
     kept: int  # how many of the newest messages stay
@@ -46,8 +51,19 @@ class Omission(Record):
 Step = Message | Compaction | Omission
 
 
+class StoppedReply(AssistantMessage):
+    """An aborted reply as the model sees it once a user message follows. It is never stored.
+
+    It is an ordinary text reply, so requests, token estimates and summaries need no special case for it.
+    """
+
+    original: AssistantMessage = Field(exclude=True, repr=False)
+
+
 @dataclass
 class Context:
+    """The conversation on one branch, built by applying its stored steps in order."""
+
     summary: Summary | None = None
     messages: list[Message] = field(default_factory=list)
     measured_from: int = 0  # the usage of a reply before this index describes a context that is gone
@@ -63,11 +79,38 @@ class Context:
             if 0 < step.back <= len(self.messages):
                 del self.messages[-step.back]
                 self.reply_due = False
+                self._hide_stop()
             if step.thinking:
                 self.messages = [_without_thinking(message) for message in self.messages]
             self.measured_from = len(self.messages)
         else:
+            if step.role == "user":
+                self._show_stop()
             self.messages.append(step)
+
+    def _show_stop(self) -> None:
+        """Tells the model of the aborted replies that the conversation ends with.
+
+        This waits for a user message, because `continue` must ask for the reply again from its start.
+        """
+        aborted = aborted_at_end(self.messages)
+        if not aborted:
+            return
+        texts = [f"{reply.text}\n\n{STOP_NOTE}" for reply in aborted.values() if reply.text.strip()]
+        content = Text(text="\n\n".join(texts) or STOP_NOTE)
+        # Several become one message, since some providers refuse two replies in a row. The others stay
+        # in the list as failed replies, because stored compactions and omissions count messages.
+        first = min(aborted)
+        self.messages[first] = StoppedReply(content=[content], original=aborted[first])
+
+    def _hide_stop(self) -> None:
+        """Undoes `_show_stop` if no user message follows any more."""
+        for index in range(len(self.messages) - 1, -1, -1):
+            message = self.messages[index]
+            if isinstance(message, StoppedReply):
+                self.messages[index] = message.original
+            elif message.role != "assistant" or not message.failed:
+                break
 
     def repaired(self, model: Model) -> list[Message]:
         """What is sent to this model."""
@@ -101,6 +144,18 @@ class Context:
             else:
                 break
         return None, []
+
+
+def aborted_at_end(messages: Sequence[Message]) -> dict[int, AssistantMessage]:
+    """The aborted replies that only failed replies follow, by their index and oldest first."""
+    found = {}
+    for index in range(len(messages) - 1, -1, -1):
+        message = messages[index]
+        if message.role != "assistant" or not message.failed:
+            break
+        if message.stop_reason == "aborted":
+            found[index] = message
+    return dict(reversed(found.items()))
 
 
 def _without_thinking(message: Message) -> Message:
