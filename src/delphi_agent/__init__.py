@@ -21,7 +21,8 @@ _EXPORTS = {
         "Unauthorized",
         "Unavailable",
     ],
-    "llm.provider": ["ModelError", "Provider"],
+    "llm.errors": ["ModelError"],
+    "llm.provider": ["Provider"],
     "llm.scripted": ["ScriptedModel", "call", "fail", "say", "think"],
     "sdk.answers": ["allow", "deny", "tool_result"],
     "sdk.client": ["Delphi"],
@@ -53,7 +54,7 @@ if TYPE_CHECKING:
     from delphi_agent.errors import TooLarge as TooLarge
     from delphi_agent.errors import Unauthorized as Unauthorized
     from delphi_agent.errors import Unavailable as Unavailable
-    from delphi_agent.llm.provider import ModelError as ModelError
+    from delphi_agent.llm.errors import ModelError as ModelError
     from delphi_agent.llm.provider import Provider as Provider
     from delphi_agent.llm.scripted import ScriptedModel as ScriptedModel
     from delphi_agent.llm.scripted import call as call

@@ -14,9 +14,10 @@ from delphi_agent.agent.compaction import (
 )
 from delphi_agent.agent.context import Context, Summary
 from delphi_agent.agent.tokens import context_tokens, estimate, output_allowance, overhead, text_tokens
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import AssistantMessage, Image, Text, ToolCall, ToolResult, Usage, UserMessage
 from delphi_agent.llm.models import Model
-from delphi_agent.llm.provider import ModelError, ToolSpec
+from delphi_agent.llm.provider import ToolSpec
 
 SMALL = Model(id="m", provider="p", api="a", context_window=16_000, max_tokens=4096)
 LARGE = Model(id="m", provider="p", api="a", context_window=1_000_000, max_tokens=262_144)

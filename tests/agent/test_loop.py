@@ -8,8 +8,8 @@ from delphi_agent.agent import loop
 from delphi_agent.agent.host import Host
 from delphi_agent.agent.tools import Interrupted, Output, Tool, ToolError
 from delphi_agent.agent.turn import Agent, Stop
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import UserMessage
-from delphi_agent.llm.provider import ModelError
 from delphi_agent.llm.scripted import ScriptedModel, Step, call, fail, say
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from delphi_agent.agent.host import Host
 from delphi_agent.agent.turn import Agent, Stop, compact, next_reply
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import AssistantMessage, Text, Usage, UserMessage
-from delphi_agent.llm.provider import ModelError
 from delphi_agent.llm.scripted import ScriptedModel, Step, call, fail, is_summary, say
 
 BUSY = fail(ModelError("busy", "retry"))

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from playwright.async_api import expect
 
-from delphi_agent.llm.provider import ModelError
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.scripted import call, fail, say, think
 from tests.support.api import script
 from tests.support.browser import Held, button, chat, message_box, said, send, session_of

@@ -1,6 +1,7 @@
 import pytest
 
 from delphi_agent.llm.anthropic import build_body
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import (
     AssistantMessage,
     Text,
@@ -11,7 +12,7 @@ from delphi_agent.llm.messages import (
     UserMessage,
 )
 from delphi_agent.llm.models import Model
-from delphi_agent.llm.provider import ModelError, Request
+from delphi_agent.llm.provider import Request
 
 API = "anthropic-messages"
 STOP = {"type": "message_stop"}

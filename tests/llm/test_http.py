@@ -7,9 +7,10 @@ import socket
 import pytest
 from yarl import URL
 
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.http import find_proxy
 from delphi_agent.llm.messages import Text, ToolResult, Usage, UserMessage
-from delphi_agent.llm.provider import ModelError, ToolSpec
+from delphi_agent.llm.provider import ToolSpec
 from delphi_agent.llm.registry import Providers
 from delphi_agent.llm.sse import MAX_EVENT_BYTES, EventSplitter
 

@@ -1,10 +1,11 @@
 import orjson
 import pytest
 
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import AssistantMessage, Image, Text, ToolCall, ToolResult, Usage
 from delphi_agent.llm.models import Model
 from delphi_agent.llm.openai import build_body
-from delphi_agent.llm.provider import ModelError, Request
+from delphi_agent.llm.provider import Request
 
 API = "openai-completions"
 

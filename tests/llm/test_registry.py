@@ -2,9 +2,10 @@ import pytest
 
 from delphi_agent.errors import BadRequest, ConfigError
 from delphi_agent.llm.catalog import BUILTIN_MODELS, ModelCatalog
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import UserMessage
 from delphi_agent.llm.models import Model
-from delphi_agent.llm.provider import ModelError, Request
+from delphi_agent.llm.provider import Request
 from delphi_agent.llm.registry import Providers
 from delphi_agent.llm.reply import Reply
 

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import AssistantMessage
 from delphi_agent.llm.models import Model
-from delphi_agent.llm.provider import ModelError
 from delphi_agent.llm.reply import MAX_CHARACTERS, Reply
 
 MODEL = Model(id="m", provider="p", api="a")

@@ -5,8 +5,9 @@ import pytest
 
 from delphi_agent.agent.tools import Output
 from delphi_agent.llm.demo import demo_model
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import UserMessage
-from delphi_agent.llm.provider import ModelError, Request, ToolSpec
+from delphi_agent.llm.provider import Request, ToolSpec
 from delphi_agent.llm.reply import Reply
 from delphi_agent.llm.scripted import ScriptedModel, call, fail, say, think
 

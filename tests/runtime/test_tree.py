@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
-from delphi_agent.llm.provider import ModelError
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.scripted import call, fail, say, think
 from delphi_agent.runtime.sessions.branches import Branches
 

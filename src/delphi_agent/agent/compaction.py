@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from delphi_agent.agent.context import Summary, aborted_at_end
 from delphi_agent.agent.tokens import estimate, text_tokens
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import Message
 from delphi_agent.llm.models import Model
-from delphi_agent.llm.provider import ModelError
 
 Ask = Callable[[str, str], Awaitable[str]]  # a system prompt and a user text in, the model's answer out
 

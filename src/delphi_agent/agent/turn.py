@@ -10,9 +10,10 @@ from typing import TypeVar
 from delphi_agent.agent import compaction, tokens
 from delphi_agent.agent.context import Compaction, Omission
 from delphi_agent.agent.host import Host
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import Message, UserMessage
 from delphi_agent.llm.models import Model
-from delphi_agent.llm.provider import ModelError, Provider, Request
+from delphi_agent.llm.provider import Provider, Request
 from delphi_agent.llm.reply import Reply
 from delphi_agent.tasks import is_cancellation
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.failures import stream_failure
 from delphi_agent.llm.http import Http, ToolDefinitions, token_count
 from delphi_agent.llm.messages import AssistantMessage, Input, ToolResult, Usage
-from delphi_agent.llm.provider import ModelError, Request
+from delphi_agent.llm.provider import Request
 from delphi_agent.llm.reply import Draft, Reply
 
 Json = dict[str, Any]
@@ -25,6 +26,8 @@ _definitions = ToolDefinitions(
 
 
 class AnthropicMessages:
+    """The provider for models whose `api` is anthropic-messages."""
+
     def __init__(self, http: Http) -> None:
         self._http = http
 
@@ -125,6 +128,8 @@ def _result(result: ToolResult, deepseek: bool) -> Json:
 
 
 class _Decoder:
+    """Feeds the events of one Messages stream into a reply."""
+
     complete = False
 
     def __init__(self, reply: Reply) -> None:

@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from delphi_agent.data import parse_json
-from delphi_agent.llm.provider import ErrorKind, ModelError
+from delphi_agent.llm.errors import ErrorKind, ModelError
 
 _SPENT = re.compile(
     r"insufficient.(quota|balance|credits|funds)|billing.(error|hard.limit)|credit balance"

@@ -13,9 +13,10 @@ import orjson
 from yarl import URL
 
 from delphi_agent.data import parse_json
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.failures import http_failure
 from delphi_agent.llm.models import Model
-from delphi_agent.llm.provider import ModelError, ToolSpec
+from delphi_agent.llm.provider import ToolSpec
 from delphi_agent.llm.sse import EventSplitter
 
 _CONNECT_SECONDS = 30
@@ -34,6 +35,8 @@ class Decoder(Protocol):
 
 
 class Http:
+    """Sends streaming model requests over one pool of connections, which the providers share."""
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self._session: aiohttp.ClientSession | None = None

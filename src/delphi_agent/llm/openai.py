@@ -5,10 +5,11 @@ from typing import Any
 
 import orjson
 
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.failures import stream_failure
 from delphi_agent.llm.http import Http, ToolDefinitions, encode, token_count
 from delphi_agent.llm.messages import AssistantMessage, Input, Usage
-from delphi_agent.llm.provider import ModelError, Request
+from delphi_agent.llm.provider import Request
 from delphi_agent.llm.reply import Draft, Reply, parse_arguments
 
 Json = dict[str, Any]
@@ -30,6 +31,8 @@ _definitions = ToolDefinitions(
 
 
 class OpenAICompletions:
+    """The provider for models whose `api` is openai-completions."""
+
     def __init__(self, http: Http) -> None:
         self._http = http
 
@@ -125,6 +128,8 @@ def _assistant(message: AssistantMessage, deepseek: bool) -> Json:
 
 
 class _Decoder:
+    """Feeds the chunks of one Chat Completions stream into a reply."""
+
     def __init__(self, reply: Reply) -> None:
         self.complete = False
         self._reply = reply

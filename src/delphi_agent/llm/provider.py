@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Protocol
 
 from delphi_agent.llm.messages import Message
 from delphi_agent.llm.models import Model
-
-if TYPE_CHECKING:
-    from delphi_agent.llm.reply import Reply
-
-ErrorKind = Literal["retry", "overflow", "signature", "final"]
+from delphi_agent.llm.reply import Reply
 
 
 @dataclass(frozen=True, eq=False)
 class ToolSpec:
+    """A tool as it is described to the model."""
+
     name: str
     description: str
     parameters: dict[str, Any]  # a JSON Schema
@@ -22,6 +20,8 @@ class ToolSpec:
 
 @dataclass(slots=True)
 class Request:
+    """Everything that a provider needs for one model call."""
+
     model: Model
     system: str
     messages: Sequence[Message]  # already repaired for this model
@@ -31,17 +31,10 @@ class Request:
     cache_scope: str | None = None  # an opaque tenant id, for providers that keep caches apart
 
 
-class ModelError(Exception):
-    """A failed model call. `kind` tells the loop what to do about it."""
-
-    def __init__(self, message: str, kind: ErrorKind = "final", retry_after: float | None = None) -> None:
-        super().__init__(message)
-        self.kind = kind
-        self.retry_after = retry_after
-
-
 class Provider(Protocol):
-    async def stream(self, request: Request, reply: "Reply") -> None:
+    """Speaks one model API. A model's `api` setting chooses its provider."""
+
+    async def stream(self, request: Request, reply: Reply) -> None:
         """Makes one model call, and feeds its answer into `reply` as it arrives.
 
         Raises ModelError on failure, and never retries. An abort cancels the awaiting task.

@@ -6,10 +6,11 @@ from importlib.metadata import entry_points
 from delphi_agent.data import is_http_url
 from delphi_agent.errors import ConfigError
 from delphi_agent.llm.anthropic import AnthropicMessages
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.http import Http
 from delphi_agent.llm.models import Model
 from delphi_agent.llm.openai import OpenAICompletions
-from delphi_agent.llm.provider import ModelError, Provider, Request
+from delphi_agent.llm.provider import Provider, Request
 from delphi_agent.llm.reply import Reply
 
 # An entry point's name is the `api`. It loads something that, called without arguments, gives a Provider.

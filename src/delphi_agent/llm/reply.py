@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from delphi_agent.data import nested_deeper, new_id, parse_json
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import AssistantMessage, Block, StopReason, Text, Thinking, ToolCall, Usage
 from delphi_agent.llm.models import Model
-from delphi_agent.llm.provider import ModelError
 
 MAX_CHARACTERS = 1_500_000  # at six bytes each, the worst that JSON makes of one, the entry is 9 MB
 _BLOCK_COST = 500  # counted against MAX_CHARACTERS, which so bounds the number of blocks too

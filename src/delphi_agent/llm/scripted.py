@@ -9,9 +9,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import Message, Usage
 from delphi_agent.llm.models import Model
-from delphi_agent.llm.provider import ModelError, Request
+from delphi_agent.llm.provider import Request
 from delphi_agent.llm.reply import Reply
 from delphi_agent.tasks import resolved
 

@@ -1,6 +1,6 @@
 """Splits server-sent events. Every delta passes through here, so it does as little as it can."""
 
-from delphi_agent.llm.provider import ModelError
+from delphi_agent.llm.errors import ModelError
 
 MAX_EVENT_BYTES = 16 << 20
 

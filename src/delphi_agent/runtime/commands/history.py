@@ -7,7 +7,7 @@ from delphi_agent.agent import compaction, turn
 from delphi_agent.coordination.base import Event
 from delphi_agent.data import digest, now_ms
 from delphi_agent.errors import NotFound, Unavailable
-from delphi_agent.llm.provider import ModelError
+from delphi_agent.llm.errors import ModelError
 from delphi_agent.runtime.commands.context import CommandContext, Outcome
 from delphi_agent.runtime.events.publisher import Channel
 from delphi_agent.runtime.events.streams import DirectStream, Stream
