@@ -3,8 +3,8 @@
 import fcntl
 import logging
 import socket
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from secrets import token_hex
 from typing import Any
 
@@ -48,9 +48,34 @@ def create_app(
     chosen = settings or load_settings()
     if identify and not chosen.auth:  # strangers will call, so the sandbox must be chosen for that
         chosen = chosen.model_copy(update={"auth": "gateway"})
+    return DelphiApp(chosen, _node_opener(chosen, tools, providers or {}, model), identify)
+
+
+def create_embedded_app(
+    settings: Settings,
+    *,
+    tools: Sequence[Tool[Any]] = (),
+    providers: Mapping[str, Provider] | None = None,
+    model: ScriptedModel | None = None,
+) -> DelphiApp:
+    """The app that the SDK calls inside its own process. It must never be served on a port.
+
+    The program names its callers and is their admin, as if PI_AUTH were unset. The node still sees PI_AUTH,
+    so that it chooses a sandbox that is fit for strangers.
+    """
+    trusting = settings.model_copy(update={"auth": None})
+    return DelphiApp(trusting, _node_opener(settings, tools, providers or {}, model), None)
+
+
+def _node_opener(
+    settings: Settings,
+    tools: Sequence[Tool[Any]],
+    providers: Mapping[str, Provider],
+    model: ScriptedModel | None,
+) -> Callable[[], AbstractAsyncContextManager[Node]]:
     if model:
-        chosen, providers = _scripted_only(chosen, model), {**(providers or {}), model.model.api: model}
-    return DelphiApp(chosen, lambda: open_node(chosen, tools, providers or {}), identify)
+        settings, providers = _scripted_only(settings, model), {**providers, model.model.api: model}
+    return lambda: open_node(settings, tools, providers)
 
 
 @asynccontextmanager

@@ -37,6 +37,20 @@ async def test_a_gateway_says_who_the_user_is(page, start):
     await expect(button(page, "Sign out")).to_have_count(0)
 
 
+async def test_behind_a_gateway_only_an_admin_sees_the_reports(page, start):
+    user = {"X-Tenant-Id": "acme", "X-User-Id": "user-7"}
+    await page.set_extra_http_headers(user)
+    await start(auth="gateway", gateway_admin_header="X-Admin")
+    await chat(page, "Hello")
+    for name in ("Usage", "Audit log"):
+        await page.get_by_role("link", name=name).click()
+        await expect(page.locator("h1")).to_have_text(name)
+        await expect(page.locator("main")).to_contain_text("user-7 is not an admin of acme")
+    await page.set_extra_http_headers({**user, "X-Admin": "true"})
+    await page.reload()
+    await expect(page.locator("main tbody")).to_contain_text("user-7")
+
+
 async def test_a_key_signs_in_and_one_that_is_no_admins_is_told_so(page, start):
     site = await start(auth="keys")
     _, secret = await create_key(site.node.store, "acme")

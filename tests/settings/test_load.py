@@ -213,6 +213,7 @@ def test_settings_made_in_python_read_no_file(tmp_path):
     assert (settings.quota("acme").max_turns, settings.quota("acme").rpm) == (2, 600)
 
 
+GATEWAY = "PI_AUTH=gateway\nPI_GATEWAY_ADMIN_HEADER="
 JWT = "PI_AUTH=jwt\nPI_JWT_ISSUER=i\nPI_JWT_AUDIENCE=a\n"
 
 
@@ -223,6 +224,10 @@ JWT = "PI_AUTH=jwt\nPI_JWT_ISSUER=i\nPI_JWT_AUDIENCE=a\n"
         ("PORT=65536", "PORT: Input should be less than or equal to 65535"),
         ("HOST=localhost:80", "HOST: must be a host's name or address, with no port"),
         ("PI_AUTH=hunter2", "PI_AUTH: Input should be 'gateway', 'keys' or 'jwt'"),
+        ("PI_GATEWAY_ADMIN_HEADER=X-Admin", "PI_GATEWAY_ADMIN_HEADER needs PI_AUTH=gateway"),
+        ("PI_AUTH=keys\nPI_GATEWAY_ADMIN_HEADER=X-Admin", "PI_GATEWAY_ADMIN_HEADER needs PI_AUTH=gateway"),
+        (GATEWAY + "X-Admin: hunter2", "PI_GATEWAY_ADMIN_HEADER: must be a header's name"),
+        (GATEWAY + "x-user-ID", "PI_GATEWAY_ADMIN_HEADER: must be a header of its own"),
         ("PI_WORKSPACE_STORAGE=local", "PI_WORKSPACE_STORAGE: Input should be 'snapshot'"),
         ("PI_CLUSTER_LEASE_TTL_MS=10", "PI_CLUSTER_LEASE_TTL_MS: Input should be greater"),
         ("PI_SHUTDOWN_ABORT_GRACE_SECONDS=nan", "PI_SHUTDOWN_ABORT_GRACE_SECONDS: "),

@@ -76,7 +76,7 @@ def test_a_caller_is_frozen_and_no_admin_by_default():
 async def test_header_modes(mode):
     auth = Authenticator(Settings(auth=mode), None)
     for user in ["user-1@example.com", "auth0|12 3", "用户一", "пользователь", "voilà"]:
-        assert await auth.identify(named(user=user)) == Caller("acme", user, admin=True)
+        assert await auth.identify(named(user=user)) == Caller("acme", user, admin=mode is None)
     for headers in [{}, {"x-tenant-id": "acme"}, {"x-user-id": "user-1"}, named(tenant=""), named(user="")]:
         with pytest.raises(Unauthorized, match="X-Tenant-Id and X-User-Id"):
             await auth.identify(headers)

@@ -33,7 +33,7 @@ class Delphi:
         **overrides: Any,
     ) -> None:
         """The embedded runtime. Without `settings`, it loads them with `load_settings(**overrides)`."""
-        from delphi_agent.app import create_app
+        from delphi_agent.app import create_embedded_app as create_app
         from delphi_agent.sdk.embedded import Embedded
         from delphi_agent.settings.load import load_settings
 

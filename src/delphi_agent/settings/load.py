@@ -47,6 +47,7 @@ VARIABLES = {
     "PI_TOOLS_BUILTIN_ENABLED": "builtin_tools",
     "PI_TOOL_POLICY_ORCHESTRATOR_STRICT": "strict_orchestrator",
     "PI_AUTH": "auth",
+    "PI_GATEWAY_ADMIN_HEADER": "gateway_admin_header",
     "PI_JWT_JWKS_URL": "jwt_jwks_url",
     "PI_JWT_SECRET": "jwt_secret",
     "PI_JWT_ISSUER": "jwt_issuer",

@@ -92,6 +92,13 @@ def _no_category(rule: str) -> str:
     return rule
 
 
+def _own_header(name: str) -> str:
+    if name in ("x-tenant-id", "x-user-id"):  # a user or tenant named "true" would be an admin
+        raise ValueError("must be a header of its own, not X-Tenant-Id or X-User-Id")
+    return name
+
+
+AdminHeader = Annotated[Lower[HeaderName], AfterValidator(_own_header)]
 Memory = Annotated[Size, AfterValidator(_enough_memory)]
 DenyRule = Annotated[ToolPattern, AfterValidator(_category_or_pattern)]
 AgentRule = Annotated[ToolPattern, AfterValidator(_no_category)]
@@ -99,6 +106,8 @@ ListedModel = Annotated[Model, BeforeValidator(partial(_tidy, Model))]
 
 
 class Part(Section):
+    """A section of the settings file in which a key with no value counts as unset."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True, hide_input_in_errors=True)
 
     @model_validator(mode="before")
@@ -108,6 +117,8 @@ class Part(Section):
 
 
 class Quota(Part):
+    """The limits of one tenant."""
+
     max_concurrent_sessions: NonNegativeInt = 50
     daily_token_limit: NonNegativeInt = 100_000_000
     max_turns: PositiveInt = 200
@@ -125,15 +136,21 @@ class Quota(Part):
 
 
 class Quotas(Part):
+    """The quota of every tenant, and the exceptions to it."""
+
     defaults: Quota = Field(default_factory=Quota)
     overrides: dict[Name, Quota] = Field(default_factory=dict)
 
 
 class RateLimit(Part):
+    """The rate limit of tenants whose quota sets no `rpm`."""
+
     default_rpm: PositiveInt = 600
 
 
 class McpServer(Part):
+    """How to reach an MCP server: by its URL, or by starting a command."""
+
     url: HttpUrl | None = Field(default=None, repr=False)
     headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict, repr=False)
     command: str | None = None
@@ -155,6 +172,8 @@ class McpServer(Part):
 
 
 class AgentSandbox(Part):
+    """The image, network and limits of the sandbox that an agent's commands run in."""
+
     image: str | None = None
     network: Annotated[str, matching(r"\w[\w.-]*", "none or a Docker network's name")] = "none"
     cpu_quota: CpuQuota | None = None
@@ -163,11 +182,15 @@ class AgentSandbox(Part):
 
 
 class AgentLimits(Part):
+    """How much one run of an agent may use."""
+
     max_tokens: PositiveInt | None = None  # per run, subagents and summaries included
     max_turns: PositiveInt | None = None
 
 
 class AgentSettings(Part):
+    """An agent that the operator defines, and that a request can name."""
+
     description: str = ""
     system_prompt: str | None = None
     provider: str | None = None
@@ -182,18 +205,24 @@ class AgentSettings(Part):
 
 
 class Defaults(Part):
+    """The model and the agent for requests that choose none."""
+
     provider: str | None = None
     model_id: str | None = None
     agent: str | None = None  # for sessions that name none
 
 
 class Resources(Part):
+    """The folders that the catalog is read from."""
+
     skills_dirs: CommaList[AbsolutePath] | None = None
     prompts_dirs: CommaList[AbsolutePath] | None = None
     resources_dirs: CommaList[AbsolutePath] | None = None
 
 
 class FileSettings(Part):
+    """Everything under `pi:` in the settings file."""
+
     models: list[ListedModel] = Field(default_factory=list)  # empty: the built-in list
     defaults: Defaults = Field(default_factory=Defaults)
     api_keys: CommaList[Annotated[str, matching(r"\w+", "a variable's name, not its value")]] = Field(
@@ -220,6 +249,8 @@ class FileSettings(Part):
 
 
 class Settings(BaseModel):
+    """All settings of one server, checked against each other."""
+
     model_config = ConfigDict(
         extra="forbid", validate_default=True, hide_input_in_errors=True, defer_build=True
     )
@@ -254,6 +285,7 @@ class Settings(BaseModel):
     builtin_tools: bool = True
     strict_orchestrator: bool = False
     auth: Lower[Literal["gateway", "keys", "jwt"]] | None = None
+    gateway_admin_header: AdminHeader | None = None
     jwt_jwks_url: HttpUrl | None = None
     jwt_secret: str | None = Field(default=None, min_length=32, repr=False)
     jwt_issuer: str | None = None
@@ -314,6 +346,12 @@ class Settings(BaseModel):
             raise ValueError(
                 "PI_WORKSPACES_ROOT is a cache that may be deleted, so it cannot hold PI_DATA_DIR"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_gateway(self) -> Self:
+        if self.gateway_admin_header and self.auth != "gateway":
+            raise ValueError("PI_GATEWAY_ADMIN_HEADER needs PI_AUTH=gateway; no other mode reads that header")
         return self
 
     @model_validator(mode="after")

@@ -20,6 +20,8 @@ HOST_HEADER = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::[0-9]*)?")
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """The tenant and user that a request acts as."""
+
     tenant: str
     user: str
     admin: bool = False  # may read the tenant's audit log and usage, and reload the catalog
@@ -30,11 +32,15 @@ class Caller:
 
 
 class Authenticator:
-    """`headers` have lower-case names, and values decoded as Latin-1, as Starlette gives them."""
+    """Finds the caller from a request's headers, in the way that PI_AUTH chooses.
+
+    `headers` have lower-case names, and values decoded as Latin-1, as Starlette gives them.
+    """
 
     def __init__(self, settings: Settings, store: Store) -> None:
         self._mode = settings.auth
         self._trusts_headers = settings.auth in (None, "gateway")
+        self._admin_header = settings.gateway_admin_header
         self._store = store
         self._tokens: TokenVerifier | None = None
         if settings.auth == "jwt":
@@ -47,7 +53,7 @@ class Authenticator:
         if self._trusts_headers:
             if not (tenant and user):
                 raise Unauthorized("Send the X-Tenant-Id and X-User-Id headers.")
-            return Caller(tenant, user, admin=True)
+            return Caller(tenant, user, admin=self._mode is None or self._gateway_says_admin(headers))
 
         own_tenant, own_user, admin = await self._credential(headers)
         if tenant and tenant != own_tenant:
@@ -73,6 +79,10 @@ class Authenticator:
     async def close(self) -> None:
         if self._tokens:
             await self._tokens.close()
+
+    def _gateway_says_admin(self, headers: Mapping[str, str]) -> bool:
+        # A repeated header makes no admin, because one of its values may come from the caller.
+        return [value.lower() for name, value in headers.items() if name == self._admin_header] == ["true"]
 
     async def _credential(self, headers: Mapping[str, str]) -> tuple[str, str | None, bool]:
         """The tenant, the user if there is one, and whether that is an admin."""
