@@ -74,7 +74,7 @@ def test_unknown_routes_and_methods_are_json_too(session):
 
 
 def test_odd_but_valid_text_is_kept(session):
-    body = json.dumps({"sessionId": session.id, "prompt": "a\x00b\ud800c 🌍", "unknownField": 1})
+    body = json.dumps({"sessionId": session.id, "prompt": "a\x00b\ud800c 🌍"})
     assert (
         Stream(session.http.post("/api/chat/stream", content=b"\xef\xbb\xbf" + body.encode())).finish().answer
     )

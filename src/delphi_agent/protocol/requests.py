@@ -9,6 +9,7 @@ from delphi_agent.agent.arguments import check_schema
 from delphi_agent.agent.tools import legal_name
 from delphi_agent.data import Given, Record, explain, nested_deeper
 from delphi_agent.errors import BadRequest, Forbidden, TooLarge
+from delphi_agent.protocol.fields import checked_fields
 from delphi_agent.store.records import Answer, ClientTool
 from delphi_agent.tenancy.identity import Caller
 from delphi_agent.tenancy.names import check_tenant
@@ -46,10 +47,14 @@ def check_namespace(caller: Caller, namespace: str | None) -> None:
 
 
 def parse(kind: type[R], body: Any) -> R:
+    """Raises BadRequest. Our own records refuse unknown fields, and AG-UI's types ignore them."""
     if not isinstance(body, dict):
         raise BadRequest("The body must be a JSON object.")
     try:
-        return kind.model_validate(body)
+        if not issubclass(kind, Record):
+            return kind.model_validate(body)
+        # `extra` also overrides the nested records that are stored, which keep unknown fields when loaded.
+        return kind.model_validate(checked_fields(kind, body), extra="forbid")
     except ValidationError as error:
         raise BadRequest(explain(error)) from None
 

@@ -26,6 +26,7 @@ from delphi_agent.server import (
     tenant,
 )
 from delphi_agent.server.identity import Identify, Identity
+from delphi_agent.server.parameters import RefuseMisspeltParameters
 from delphi_agent.settings.schema import Settings
 
 ROUTERS = [
@@ -41,6 +42,8 @@ ROUTERS = [
 
 
 class DelphiApp(FastAPI):
+    """The HTTP API of one node. It opens the node at start-up, or at the first request if it is mounted."""
+
     node: Node
     identity: Identity
 
@@ -63,6 +66,9 @@ class DelphiApp(FastAPI):
         self._opening = asyncio.Lock()
         for router in ROUTERS:
             self.router.routes += router.routes
+        # AG-UI front ends add parameters of their own. CORS comes later, so that it wraps these refusals.
+        strict = [route for route in self.router.routes if route not in ag_ui.router.routes]
+        self.add_middleware(RefuseMisspeltParameters, routes=strict)
         if settings.cors_origins:
             self.add_middleware(
                 CORSMiddleware,

@@ -77,7 +77,19 @@ def complete(document: dict[str, Any]) -> None:
     for path, operations in document["paths"].items():
         for operation in operations.values() if path.startswith("/api") else ():
             operation["security"] = [{"tenant": [], "user": []}, {"bearer": []}]
+            _forbid_unknown_fields(operation.get("requestBody"), schemas)
             operation["responses"].pop("422", None)
             operation["responses"] |= {
                 code: {"description": text, "content": error} for code, text in _ERRORS.items()
             }
+
+
+def _forbid_unknown_fields(part: Any, schemas: dict[str, Any]) -> None:
+    """Closes each record that this part of a request's body refers to, since `parse` refuses other fields."""
+    if isinstance(part, dict) and "$ref" in part:
+        part = schemas[part["$ref"].rpartition("/")[2]]
+        if "properties" in part:
+            part["additionalProperties"] = False
+    if isinstance(part, dict | list):
+        for child in part.values() if isinstance(part, dict) else part:
+            _forbid_unknown_fields(child, schemas)

@@ -1,6 +1,5 @@
 """Builds the settings from flags, then the environment, then `.env`, then the YAML file."""
 
-import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from delphi_agent.errors import ConfigError
 from delphi_agent.settings.files import read_dotenv, read_yaml
 from delphi_agent.settings.schema import Settings
 from delphi_agent.settings.values import is_loopback
+from delphi_agent.spelling import nearest
 
 # Of two variables for one setting, the later one here wins.
 VARIABLES = {
@@ -144,8 +144,8 @@ def _problems(error: ValidationError, sources: Mapping[str, str], file: Path | N
         place = [str(part) for part in found["loc"] if part != "[key]"]
         message = found["msg"].removeprefix("Value error, ")
         if found["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(place[-1].lower(), _keys(Settings, place[:-1]), n=1)
-            message = f"unknown key (did you mean {close[0]}?)" if close else "unknown key"
+            meant = nearest(place[-1], _keys(Settings, place[:-1]))
+            message = f"unknown key (did you mean {meant}?)" if meant else "unknown key"
         elif found["type"] == "model_type":
             message = "Input should be a mapping"
         if not place:
