@@ -41,8 +41,10 @@ def requests_for(route, owner, run_id, entry_id):
         options = [{"json": {"threadId": owner.id, "runId": fresh(), "messages": [message], **empty}}]
     elif method == "PUT":
         options = [{"content": archive({"note": b"changed"})}]
+    elif route == "POST /api/sessions":
+        options = [{"json": {"sessionId": owner.id, "name": "renamed"}}]
     else:
-        options = [{"json": body} if method in ("POST", "PATCH") else {}]
+        options = [{"json": {"name": "renamed"}} if method in ("POST", "PATCH") else {}]
     return [{"method": method, "url": path, **option} for option in options]
 
 
@@ -97,7 +99,7 @@ def test_every_route_hides_a_session_from_another_user(walk, furnished):
         if route in PUBLIC | CALLERS_OWN:
             response = colleague.http.request(**request)
             assert (response.status_code, owner.id in response.text) == (200, False), request
-        elif route in TENANT_WIDE:  # without PI_AUTH=keys or jwt every user counts as an admin
+        elif route in TENANT_WIDE:  # without PI_AUTH every user counts as an admin
             assert SECRET not in colleague.http.request(**request).text
         else:
             assert status_of(colleague.http, request) == 404, request

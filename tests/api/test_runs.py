@@ -175,7 +175,7 @@ def test_continue_needs_something_to_answer(session):
     assert texts(session, "user") == ["hi", "more"]
 
 
-def test_abort_keeps_the_streamed_text_but_not_in_the_context(session, llm):
+def test_abort_keeps_the_streamed_text_in_the_history_and_the_context(session, llm):
     run = busy(session)
     assert session.command("abort").last == {"command": "abort", "applied": True, "runId": run.run_id}
     assert run.finish().last["failureType"] == "ABORTED"
@@ -183,7 +183,7 @@ def test_abort_keeps_the_streamed_text_but_not_in_the_context(session, llm):
     assert (reply["stopReason"], reply["text"]) == ("aborted", run.streamed)
     assert session.command("abort").last["applied"] is False
     assert session.command("abort", runId=run.run_id).last["applied"] is False
-    assert "w0 " not in seen(session, llm)
+    assert "w0 " in seen(session, llm)
 
 
 def test_abort_in_a_command_keeps_its_output_and_files(session):
