@@ -33,7 +33,7 @@ _EXPORTS = {
     "sdk.tenant": ["Tenant"],
     "settings.load": ["load_settings"],
     "settings.schema": ["Settings"],
-    "store.records": ["ClientTool", "PendingInput"],
+    "protocol.runs": ["ClientTool", "PendingInput"],
     "tenancy.identity": ["Caller"],
     "tools.context": ["ToolContext"],
     "tools.functions": ["tool"],
@@ -61,6 +61,8 @@ if TYPE_CHECKING:
     from delphi_agent.llm.scripted import fail as fail
     from delphi_agent.llm.scripted import say as say
     from delphi_agent.llm.scripted import think as think
+    from delphi_agent.protocol.runs import ClientTool as ClientTool
+    from delphi_agent.protocol.runs import PendingInput as PendingInput
     from delphi_agent.sdk.answers import allow as allow
     from delphi_agent.sdk.answers import deny as deny
     from delphi_agent.sdk.answers import tool_result as tool_result
@@ -74,8 +76,6 @@ if TYPE_CHECKING:
     from delphi_agent.sdk.tenant import Tenant as Tenant
     from delphi_agent.settings.load import load_settings as load_settings
     from delphi_agent.settings.schema import Settings as Settings
-    from delphi_agent.store.records import ClientTool as ClientTool
-    from delphi_agent.store.records import PendingInput as PendingInput
     from delphi_agent.tenancy.identity import Caller as Caller
     from delphi_agent.tools.context import ToolContext as ToolContext
     from delphi_agent.tools.functions import tool as tool

@@ -25,6 +25,16 @@ class Record(BaseModel):
     )
 
 
+class Stored(Record):
+    """A record that the store keeps.
+
+    It carries along the fields that it does not know. During a rolling upgrade an older node rewrites records
+    that a newer node wrote, and must not drop what the newer one added.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+
 class Given(Record):
     """A record that a caller writes, in which a null counts as absent."""
 

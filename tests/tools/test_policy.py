@@ -7,7 +7,7 @@ import pytest
 
 from delphi_agent.agent.tools import Category, Output, Tool, ToolError
 from delphi_agent.llm.messages import ToolCall
-from delphi_agent.store.records import Answer
+from delphi_agent.protocol.runs import Answer
 from delphi_agent.tools.policy import ORCHESTRATOR, ClientSideTool, Policy, pipeline
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}

@@ -7,14 +7,14 @@ from typing import Literal
 from pydantic import Field
 
 from delphi_agent.agent.repair import Repairer
-from delphi_agent.data import Record
+from delphi_agent.data import Stored
 from delphi_agent.llm.messages import AssistantMessage, Message, Text, ToolCall, UserMessage
 from delphi_agent.llm.models import Model
 
 STOP_NOTE = "[This reply was stopped here and was not finished.]"
 
 
-class Summary(Record):
+class Summary(Stored):
     """Stands in for the messages that a compaction removed."""
 
     text: str
@@ -30,7 +30,7 @@ class Summary(Record):
         return UserMessage.of("\n\n".join(parts))
 
 
-class Compaction(Record):
+class Compaction(Stored):
     """Replaces all but the newest messages with a summary."""
 
     role: Literal["compaction"] = "compaction"
@@ -40,7 +40,7 @@ class Compaction(Record):
     reply_due: bool = False  # whether the conversation awaited a reply, which no kept message may show
 
 
-class Omission(Record):
+class Omission(Stored):
     """Leaves out what a provider will not take: one message, or all thinking so far."""
 
     role: Literal["omission"] = "omission"

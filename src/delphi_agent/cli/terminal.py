@@ -21,12 +21,12 @@ from delphi_agent.cli.render import Renderer, arguments, note
 from delphi_agent.data import new_id
 from delphi_agent.errors import ConfigError, Conflict, NotFound, Unavailable
 from delphi_agent.protocol.requests import check_session_id
+from delphi_agent.protocol.runs import Answer, PendingInput
 from delphi_agent.sdk.answers import allow, deny
 from delphi_agent.sdk.client import Delphi
 from delphi_agent.sdk.results import Result, RunFailed
 from delphi_agent.sdk.run import Run
 from delphi_agent.sdk.session import Session
-from delphi_agent.store.records import Answer, PendingInput
 
 
 class Terminal:

@@ -4,30 +4,30 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from delphi_agent.data import Record
+from delphi_agent.data import Stored
 
 StopReason = Literal["stop", "toolUse", "length", "error", "aborted"]
 
 
-class Text(Record):
+class Text(Stored):
     type: Literal["text"] = "text"
     text: str
 
 
-class Image(Record):
+class Image(Stored):
     type: Literal["image"] = "image"
     media_type: str
     data: str  # base64
 
 
-class Thinking(Record):
+class Thinking(Stored):
     type: Literal["thinking"] = "thinking"
     thinking: str
     signature: str | None = None  # opaque; goes back unchanged to the model that made it
     redacted: bool = False
 
 
-class ToolCall(Record):
+class ToolCall(Stored):
     type: Literal["toolCall"] = "toolCall"
     id: str
     name: str
@@ -36,7 +36,7 @@ class ToolCall(Record):
     signature: str | None = None
 
 
-class Usage(Record):
+class Usage(Stored):
     input_tokens: int = 0  # includes the two cache counts
     output_tokens: int = 0
     cache_read_tokens: int = 0
@@ -59,7 +59,7 @@ Input = Annotated[Text | Image, Field(discriminator="type")]
 Block = Annotated[Text | Thinking | ToolCall, Field(discriminator="type")]
 
 
-class UserMessage(Record):
+class UserMessage(Stored):
     role: Literal["user"] = "user"
     content: list[Input]
 
@@ -72,7 +72,7 @@ class UserMessage(Record):
         return "".join(block.text for block in self.content if block.type == "text")
 
 
-class AssistantMessage(Record):
+class AssistantMessage(Stored):
     role: Literal["assistant"] = "assistant"
     content: list[Block]
     provider: str = ""
@@ -95,7 +95,7 @@ class AssistantMessage(Record):
         return self.stop_reason in ("error", "aborted")
 
 
-class ToolResult(Record):
+class ToolResult(Stored):
     role: Literal["tool"] = "tool"
     tool_call_id: str
     tool_name: str

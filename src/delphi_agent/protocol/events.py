@@ -11,7 +11,7 @@ from pydantic import ConfigDict
 
 from delphi_agent.data import Record
 from delphi_agent.llm.messages import StopReason, Usage
-from delphi_agent.store.records import FailureType, PendingInput, SubagentState
+from delphi_agent.protocol.runs import FailureType, PendingInput, SubagentState
 
 
 class Envelope(Record):

@@ -10,7 +10,7 @@ from delphi_agent.agent.tools import legal_name
 from delphi_agent.data import Given, Record, explain, nested_deeper
 from delphi_agent.errors import BadRequest, Forbidden, TooLarge
 from delphi_agent.protocol.fields import checked_fields
-from delphi_agent.store.records import Answer, ClientTool
+from delphi_agent.protocol.runs import Answer, ClientTool
 from delphi_agent.tenancy.identity import Caller
 from delphi_agent.tenancy.names import check_tenant
 

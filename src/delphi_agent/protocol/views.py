@@ -5,16 +5,8 @@ from typing import Any, Literal, Self
 from delphi_agent.catalog.documents import Problem
 from delphi_agent.data import Record, iso
 from delphi_agent.llm.messages import Image, StopReason, Text, Thinking, ToolCall, Usage
-from delphi_agent.store.records import (
-    Entry,
-    FailureType,
-    PendingInput,
-    Run,
-    Session,
-    Status,
-    SubagentState,
-    UsageRow,
-)
+from delphi_agent.protocol.runs import FailureType, PendingInput, Status, SubagentState
+from delphi_agent.store.records import Entry, Run, Session, UsageRow
 
 
 class SessionView(Record):

@@ -9,8 +9,8 @@ import orjson
 from delphi_agent.errors import Unavailable, refusal
 from delphi_agent.llm.sse import EventSplitter
 from delphi_agent.protocol import events as types
+from delphi_agent.protocol.runs import SubagentState
 from delphi_agent.sdk.api import Api, Patience, json_content
-from delphi_agent.store.records import SubagentState
 
 N = TypeVar("N")
 D = TypeVar("D")

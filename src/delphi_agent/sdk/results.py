@@ -7,7 +7,7 @@ from typing_extensions import TypeVar
 
 from delphi_agent.errors import Conflict, DelphiError
 from delphi_agent.llm.messages import Usage
-from delphi_agent.store.records import FailureType, PendingInput
+from delphi_agent.protocol.runs import FailureType, PendingInput
 
 T = TypeVar("T", default=Any)
 

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from delphi_agent.agent.tools import Tool
 from delphi_agent.errors import DelphiError
 from delphi_agent.protocol.requests import QueueMode, check_session_id
+from delphi_agent.protocol.runs import Answer, ClientTool, PendingInput
 from delphi_agent.protocol.views import EntryView, RunView, SessionView
 from delphi_agent.sdk.answers import Approve, Handlers
 from delphi_agent.sdk.api import Api, new_key
@@ -18,7 +19,6 @@ from delphi_agent.sdk.events import Event, Feed
 from delphi_agent.sdk.files import Files
 from delphi_agent.sdk.results import Result, T
 from delphi_agent.sdk.run import Run
-from delphi_agent.store.records import Answer, ClientTool, PendingInput
 
 
 class Choices(TypedDict, total=False):

@@ -5,28 +5,41 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, UsageRow
+from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, Tombstone, UsageRow
 
 
 @dataclass(slots=True)
 class Write:
-    """One durable step. Without transactions, every other part is written before the session."""
+    """One durable step. Every part of it is safe to write twice.
+
+    A store without transactions writes the session last but for the two `..._if_stored` parts.
+    """
 
     session: Session | None = None
     entries: Sequence[Entry] = ()  # under session.key; an id that is there already is replaced
     new_runs: Sequence[Run] = ()  # an id that is there already is left alone
     ended_runs: Sequence[Run] = ()  # replace the stored run, if there is one
-    audit: Sequence[AuditRow] = ()  # stored even if the session has changed; a known id is left alone
-    usage: Sequence[UsageRow] = ()  # added to the stored counts, even if the session has changed
+    # These two are stored even if the session has changed.
+    audit: Sequence[AuditRow] = ()  # an id that is there already is left alone
+    usage: Sequence[UsageRow] = ()  # running totals: of the stored count and the given one, the larger stays
+    # These two report the change itself, so they are stored only if the session is. A store without
+    # transactions writes them after it, and ignores a failure to: the ledger sends them once more anyway.
+    audit_if_stored: Sequence[AuditRow] = ()
+    usage_if_stored: Sequence[UsageRow] = ()
 
 
 class Due(NamedTuple):
+    """A session whose `wake_at` has come."""
+
+    wake_at: int
     tenant: str
     session_id: str
     version: int
 
 
 class Store(Protocol):
+    """The database: SQLite or MongoDB."""
+
     name: str
     id: str  # random, made with the database; tells two stores apart
 
@@ -55,10 +68,13 @@ class Store(Protocol):
         before: tuple[int, str] | None,
         limit: int,
     ) -> list[Session]:
-        """Those not deleted, by (updated_at, id) descending, from below `before`. None matches all."""
+        """The ready ones, by (updated_at, id) descending, from below `before`. None matches all."""
 
-    async def due(self, now: int) -> list[Due]:
-        """The sessions whose `due` is at or before `now`. Every node polls this."""
+    async def latest_in_project(self, tenant: str, user: str, project: str) -> Session | None:
+        """The user's ready session with the highest (files_changed_at, updated_at), of those with files."""
+
+    async def due(self, now: int, after: Due | None, limit: int) -> list[Due]:
+        """Sessions with wake_at <= now, by (wake_at, tenant, id), from above `after`. Every node polls this."""
 
     async def purge(self, session: Session) -> None:
         """Removes the entries and runs under the session's key, and last the session if it has that key."""
@@ -75,6 +91,11 @@ class Store(Protocol):
         """Stores it unless its key has one that has not expired, and returns the one that stands."""
 
     async def drop_receipt(self, key: str) -> None: ...
+
+    async def put_tombstone(self, tombstone: Tombstone) -> None:
+        """Replaces the one with the same key. Expired ones are removed in time."""
+
+    async def tombstone(self, key: str) -> Tombstone | None: ...
 
     async def audit(
         self, tenant: str, start: int, end: int, before: str | None, limit: int

@@ -1,8 +1,10 @@
-"""What the store keeps.
+"""What the store keeps, in the current format.
 
-A session is one small document that holds everything that two nodes could race on: the head, the active
-run, the queue, steers and unsent endings. Each change to it is one compare-and-set of its version, so a
-store needs no transactions, and the rules for changing it are written once, in the runtime.
+A session is one document that holds everything that two nodes could race on: the head, the active run, the
+queue, the steers and the outbox. Each change to it is one compare-and-set of its version, so a store needs
+no transactions. The rules for changing it are in `runtime/sessions/transitions.py`.
+
+Times are milliseconds since 1970.
 """
 
 from typing import Annotated, Any, Literal
@@ -10,28 +12,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from delphi_agent.agent.context import Compaction, Omission
-from delphi_agent.data import Given, Record
+from delphi_agent.data import Stored
 from delphi_agent.llm.messages import Message, Usage, UserMessage
+from delphi_agent.protocol.runs import Answer, ClientTool, FailureType, PendingInput, Status, SubagentState
 
-StoredTenant = Annotated[str, Field(alias="namespace")]
-Status = Literal["ACCEPTED", "QUEUED", "RUNNING", "WAITING", "COMPLETED", "FAILED", "ABORTED"]
-FailureType = Literal[
-    "ABORTED",
-    "MODEL_ERROR",
-    "CONTEXT_OVERFLOW",
-    "QUOTA_REJECTED",
-    "TIMEOUT",
-    "TURN_LIMIT",
-    "WORKSPACE_SNAPSHOT_FAILED",
-    "SHUTDOWN_TIMEOUT",
-    "WORKSPACE_SNAPSHOT_FAILED_DURING_SHUTDOWN",
-    "RECOVERY_EXHAUSTED",
-    "OUTPUT_INVALID",
-    "UNKNOWN",
-]
+# Stored rows use the wire's word for a tenant.
+TenantName = Annotated[str, Field(alias="namespace")]
 
 
-class Options(Record):
+class Options(Stored):
     """The choices that stick to a session."""
 
     name: str | None = None
@@ -41,55 +30,35 @@ class Options(Record):
     model_id: str | None = None
 
 
-class ClientTool(Given):
-    """A tool that the caller runs."""
+class RunInput(Stored):
+    """What a run was asked to do. It has no message if it only continues."""
 
-    name: str
-    description: str = Field("", max_length=16_384)
-    input_schema: dict[str, Any] = Field(default_factory=lambda: {"type": "object"})
-
-
-class RunInput(Record):
     message: UserMessage | None = None
     options: Options = Field(default_factory=Options)
     tools: list[ClientTool] = Field(default_factory=list)
     output_schema: dict[str, Any] | None = None
 
 
-class PendingInput(Record):
-    tool_call_id: str
-    kind: Literal["approval", "tool"]
-    tool_name: str
-    args: dict[str, Any]
-    expires_at: str = ""
-
-
-class Answer(Given):
-    tool_call_id: str
-    decision: Literal["allow", "deny"] | None = None
-    message: str | None = None
-    result: Any = None
-    is_error: bool = False
-
-
-class RunState(Record):
+class RunState(Stored):
     """The part of a run that changes. It lives in the session until the run's last event is sent."""
 
     id: str
     user_id: str
     status: Status
     created_at: int
+    order: int = 0  # see Steer.order
+    ready_at: int = 0  # when it was accepted or last answered, which is its place in the tenant's line
     started_at: int | None = None
     ended_at: int | None = None
     node_id: str | None = None
     usage: Usage = Field(default_factory=Usage)
     turns: int = 0
-    resumes: int = 0
+    resumes: int = 0  # takeovers after its node stopped
     worked_ms: int = 0
     abort_requested: bool = False
     subagents: dict[str, str] = Field(default_factory=dict)  # the role of each that is still running
     pending_inputs: list[PendingInput] = Field(default_factory=list)
-    answers: dict[str, Answer] = Field(default_factory=dict)
+    answers: dict[str, Answer] = Field(default_factory=dict)  # by tool call
     waits_until: int | None = None
     final_text: str | None = None
     output: Any = None
@@ -103,22 +72,44 @@ class RunState(Record):
         return self.ended_at is not None
 
 
-class Run(Record):
-    """Written when a run is admitted, and once more when it has ended."""
+class Run(Stored):
+    """A run's own row. It is written when the run is admitted, and once more when it leaves the outbox."""
 
     id: str
-    tenant: StoredTenant
+    tenant: TenantName
     session_id: str
     session_key: str
     state: RunState
     input: RunInput | None = None  # dropped at the end
 
 
-class Session(Record):
-    tenant: StoredTenant
+class Steer(Stored):
+    """A user's message that waits for the next model call."""
+
     id: str
-    key: str  # never reused, unlike `id`; entries, events and files are kept under it
     user_id: str
+    created_at: int
+    # The session's version when it was accepted. Unlike the nodes' clocks, this orders steers and runs exactly.
+    order: int
+    message: UserMessage
+
+
+class Compacting(Stored):
+    """Marks a `compact` command that is under way, so that an abort can find it from any node."""
+
+    node_id: str
+    abort_requested: bool = False
+
+
+class Session(Stored):
+    """The document that every change to a session goes through."""
+
+    tenant: TenantName
+    id: str  # the caller's choice, which may be used again after a deletion
+    key: str  # never used again; entries, events and files are kept under it
+    user_id: str
+    # Callers see only a ready session. One that is left in another state is purged by the sweep.
+    state: Literal["creating", "ready", "deleted"] = "ready"
     project_key: str | None = None
     forked_from: str | None = None
     options: Options = Field(default_factory=Options)
@@ -129,14 +120,15 @@ class Session(Record):
     head: str | None = None
     newest: str | None = None  # the last entry committed, on any branch
     snapshot: str | None = None
+    files_changed_at: int | None = None  # None if it never had files
     active: RunState | None = None
     queue: list[RunState] = Field(default_factory=list)
-    held_until: int | None = None  # a snapshot failed: the queue waits for a caller until then
-    steers: list[UserMessage] = Field(default_factory=list)
-    outbox: list[RunState] = Field(default_factory=list, alias="endings")
+    held_until: int | None = None  # after a failed snapshot, the queue waits for a caller until then
+    steers: list[Steer] = Field(default_factory=list)
+    compacting: Compacting | None = None
+    outbox: list[RunState] = Field(default_factory=list)  # ended runs whose last event may not be sent yet
     # What recent commands answered, by request id, so that a retry gets the same answer and does nothing.
-    idempotent_replies: dict[str, dict[str, Any]] = Field(default_factory=dict, alias="applied")
-    deleted: bool = False  # also while it is being made, so that one left half made is swept away
+    idempotent_replies: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
     @property
     def lease_name(self) -> str:
@@ -148,41 +140,39 @@ class Session(Record):
 
     @property
     def busy(self) -> bool:
+        """Whether a new prompt would have to wait for another run."""
         return bool(self.active or (self.queue and not self.held_until))
 
     @property
     def wake_at(self) -> int | None:
-        """The time from which the session has work for a node, if it has any."""
-        if self.deleted or self.outbox:
+        """The time from which a node must look after the session, or None if it is idle.
+
+        It is 0 for work that needs no free slot of the tenant.
+        """
+        if self.state != "ready" or self.outbox or self.compacting:
             return 0
-        if self.active:
-            waiting = self.active.status == "WAITING" and not self.active.abort_requested
-            return self.active.waits_until if waiting else 0
-        return (self.held_until or 0) if self.queue else None
+        if run := self.active:
+            if run.status == "RUNNING" or run.abort_requested:
+                return 0
+            return run.waits_until or run.ready_at
+        return (self.held_until or self.queue[0].ready_at) if self.queue else None
 
     def open_run(self, run_id: str) -> RunState | None:
+        """The run's state, if it is still in this document."""
         runs = (self.active, *self.queue, *self.outbox)
         return next((run for run in runs if run and run.id == run_id), None)
 
 
 def lease_name(tenant: str, session_id: str) -> str:
-    """Unique among all tenants' sessions."""
+    """Names a session among those of all tenants."""
     return f"{tenant}:{session_id}"
 
 
-class SubagentState(Record):
-    subagent_id: str
-    role: str
-    status: Literal["RUNNING", "COMPLETED", "FAILED", "ABORTED"]
-    summary: str | None = None
-    error: str | None = None
-
-
-class Entry(Record):
+class Entry(Stored):
     """A node of the session tree.
 
-    `parent_id` gives the tree. `previous_id` chains the entries in the order of their commits, which tells
-    them from rows left by a writer that lost its compare-and-set.
+    `parent_id` gives the tree. `previous_id` chains the entries in the order of their commits. A writer that
+    lost its compare-and-set may leave rows behind, and those are in neither chain.
     """
 
     id: str  # "<seq>-<random>"
@@ -209,7 +199,7 @@ def seq_of(entry_id: str) -> int:
     return int(entry_id.partition("-")[0])
 
 
-class Receipt(Record):
+class Receipt(Stored):
     """What an Idempotency-Key was first used for."""
 
     key: str  # a hash of tenant, user and the caller's key
@@ -219,9 +209,19 @@ class Receipt(Record):
     expires_at: int
 
 
-class AuditRow(Record):
+class Tombstone(Stored):
+    """Records that a session was deleted, for as long as a request to it may still be repeated."""
+
+    key: str  # a hash of tenant and session id
+    deleted_at: int
+    expires_at: int
+
+
+class AuditRow(Stored):
+    """One thing that a user did, or was refused."""
+
     id: str  # sorts by time
-    tenant: StoredTenant
+    tenant: TenantName
     user_id: str
     session_id: str | None = None
     action: str
@@ -229,13 +229,18 @@ class AuditRow(Record):
     details: dict[str, Any] = Field(default_factory=dict)
 
 
-class UsageRow(Record):
-    """Counts for one tenant, UTC day, user and model."""
+class UsageRow(Stored):
+    """Counts for one tenant, UTC day, user and model.
 
-    tenant: StoredTenant
+    Each process keeps its own running totals, under a `tally` id of its own, and reports add them up. Storing
+    a total twice changes nothing, so a write whose outcome is unknown can be sent again.
+    """
+
+    tenant: TenantName
     date: str  # YYYY-MM-DD
     user_id: str = ""
     model: str = ""
+    tally: str = ""
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
@@ -245,7 +250,9 @@ class UsageRow(Record):
     cost: float = 0
 
 
-class ApiKey(Record):
+class ApiKey(Stored):
+    """An API key, of which only the hash is kept."""
+
     id: str
     hash: str
     tenant: str

@@ -11,8 +11,8 @@ import orjson
 from delphi_agent.agent.arguments import validate
 from delphi_agent.agent.tools import Category, Output, Tool, ToolError
 from delphi_agent.llm.messages import ToolCall
+from delphi_agent.protocol.runs import Answer
 from delphi_agent.settings.schema import Access
-from delphi_agent.store.records import Answer
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.output import MAX_BYTES, head
 from delphi_agent.workspace.working_copy import SnapshotError

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool
-from delphi_agent.store.records import SubagentState
+from delphi_agent.protocol.runs import SubagentState
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.policy import ORCHESTRATOR, ROLES
 

@@ -10,7 +10,8 @@ from delphi_agent.agent.tools import Tool, ToolError
 from delphi_agent.data import iso, now_ms
 from delphi_agent.errors import BadRequest, Conflict, TooLarge
 from delphi_agent.llm.messages import ToolCall
-from delphi_agent.store.records import Answer, PendingInput, RunState
+from delphi_agent.protocol.runs import Answer, PendingInput
+from delphi_agent.store.records import RunState
 from delphi_agent.tools.policy import ClientSideTool, Policy
 
 ANSWER_TIMEOUT_MS = 24 * 3600 * 1000

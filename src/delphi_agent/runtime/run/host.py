@@ -8,13 +8,14 @@ from delphi_agent.agent.context import Step
 from delphi_agent.agent.tools import Output, Tool, ToolError
 from delphi_agent.agent.turn import Stop
 from delphi_agent.llm.messages import Text, ToolCall, ToolResult, Usage, UserMessage
+from delphi_agent.protocol.runs import Answer
 from delphi_agent.runtime.events.publisher import Channel
 from delphi_agent.runtime.run import approvals as inputs
 from delphi_agent.runtime.run import typed_output as structured
 from delphi_agent.runtime.run.recorder import RecordingHost
 from delphi_agent.runtime.sessions.branches import Branch
 from delphi_agent.runtime.sessions.entries import add_at_head, add_entry
-from delphi_agent.store.records import Answer, Entry, Session
+from delphi_agent.store.records import Entry, Session
 from delphi_agent.tasks import uninterrupted
 from delphi_agent.telemetry import metrics, tracing
 from delphi_agent.tools.environment import Environment

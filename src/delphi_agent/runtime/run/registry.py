@@ -8,8 +8,8 @@ from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolErro
 from delphi_agent.catalog.catalog import Catalog
 from delphi_agent.catalog.skills import Skill
 from delphi_agent.errors import BadRequest, ConfigError
+from delphi_agent.protocol.runs import ClientTool
 from delphi_agent.settings.schema import AgentSettings, Settings
-from delphi_agent.store.records import ClientTool
 from delphi_agent.tools.bash import BASH
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.edit import EDIT

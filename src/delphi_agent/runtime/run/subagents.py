@@ -12,11 +12,12 @@ from delphi_agent.coordination.base import Lease
 from delphi_agent.data import new_id
 from delphi_agent.errors import Unavailable
 from delphi_agent.llm.messages import UserMessage
+from delphi_agent.protocol.runs import SubagentState
 from delphi_agent.runtime.run.host import SubagentHost
 from delphi_agent.runtime.run.recorder import announce
 from delphi_agent.runtime.sessions.entries import add_entry, walk
 from delphi_agent.runtime.sessions.lease import Fenced
-from delphi_agent.store.records import Entry, Session, SubagentState
+from delphi_agent.store.records import Entry, Session
 from delphi_agent.tasks import cancel_all, uninterrupted
 
 if TYPE_CHECKING:

@@ -4,8 +4,9 @@ from typing import cast
 
 from delphi_agent.agent.turn import Stop
 from delphi_agent.data import now_ms
+from delphi_agent.protocol.runs import FailureType
 from delphi_agent.store.base import Store
-from delphi_agent.store.records import FailureType, Run, RunState, Session
+from delphi_agent.store.records import Run, RunState, Session
 
 
 def aborted() -> Stop:

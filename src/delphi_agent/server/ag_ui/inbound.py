@@ -13,6 +13,7 @@ from delphi_agent.data import digest, nested_deeper
 from delphi_agent.errors import BadRequest, Conflict, DelphiError, NotFound
 from delphi_agent.llm.messages import Message
 from delphi_agent.protocol.requests import ChatRequest, check_session_id, parse
+from delphi_agent.protocol.runs import Answer
 from delphi_agent.runtime.commands import dispatch as chat
 from delphi_agent.runtime.events import frames as events
 from delphi_agent.runtime.events.streams import DirectStream, Stream
@@ -21,7 +22,7 @@ from delphi_agent.runtime.run import approvals as inputs
 from delphi_agent.runtime.sessions import repository as sessions
 from delphi_agent.runtime.sessions.entries import walk
 from delphi_agent.server.ag_ui.messages import attachments_of, conversation, text_of, transcript
-from delphi_agent.store.records import Answer, RunState, Session
+from delphi_agent.store.records import RunState, Session
 from delphi_agent.tenancy.identity import Caller
 
 MAX_DEPTH = 100
