@@ -31,6 +31,8 @@ async def test_real_memory_keeps_to_the_total(node, events):
     try:
         for n in range(3000):
             lease = await leased(node, f"session-{n:024}", f"run-{n:028}", pool=f"tenant-{n}")
+            await node.join_line(lease.pool, {"waits": n})
+            await node.leave_line(lease.pool, "waits")
             envelope = b"%250d" % n
             last = [("delta", envelope, orjson.dumps({"delta": "x" * 28})) for _ in range(events)]
             await node.finish(lease.name, lease.log, lease.holder, last)

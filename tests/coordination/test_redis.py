@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from delphi_agent.coordination import redis, redis_queue
+from delphi_agent.coordination import redis
 from delphi_agent.coordination.base import Lease
 from delphi_agent.errors import ConfigError, Unavailable
 from tests.support.coordination import drafts, leased, until, values
@@ -37,14 +37,13 @@ async def test_signals_reach_their_nodes_within_the_prefix(join):
     assert stranger.heard.signals == []
 
 
-async def test_many_calls_and_watches_share_three_connections(join, server):
+async def test_many_calls_and_watches_share_two_connections(join, server):
     node = await join()
-    await node.offer("acme:s")
     for n in range(500):
         node.watch(f"s{n}")
-    await asyncio.gather(node.take(), *(leased(node, f"s{n}") for n in range(500)))
+    await asyncio.gather(*(leased(node, f"s{n}") for n in range(500)))
     await until(lambda: len(node.heard.signals) == 500)
-    assert len(server.admin.client_list()) == 3 + 1
+    assert len(server.admin.client_list()) == 2 + 1
 
 
 async def test_a_cancelled_append_is_still_told(join):
@@ -77,19 +76,22 @@ async def test_a_node_whose_prefix_was_taken_during_a_loss_is_unhealthy(join, se
         await first.ping()
 
 
-async def test_offers_of_a_dead_node_come_again_past_deleted_ones(join, server, monkeypatch):
-    dead, live = await join(), await join("node-2")
-    for n in range(200):
-        await dead.offer(f"acme:{n}")
-    taken = []
-    while len(taken) < 200:
-        taken += await dead.take()
-    await dead.acknowledge(taken[-2][0])
-    server.admin.xdel("test:queue", *(ticket for ticket, _ in taken[:-2]))
-    monkeypatch.setattr(redis_queue, "RECLAIM_AFTER_MS", 0)
-    assert await live.take() == [taken[-1]]
-    await live.acknowledge(taken[-1][0])
-    assert server.admin.xpending("test:queue", "nodes")["pending"] == server.admin.xlen("test:queue") == 0
+async def test_nodes_share_a_line_and_only_the_one_that_frees_a_slot_is_told(join):
+    one, two = await join(), await join("node-2")
+    lease = await leased(one, pool="acme")
+    await two.join_line("acme", {"acme:waits": 1})
+    await one.release(lease)
+    assert await one.acquire(lease, 0, 1) == "full"
+    assert await one.front_of_line("acme", 1) == ["acme:waits"]
+    assert (one.heard.signals, two.heard.signals) == ([("line", "acme")], [])
+
+
+async def test_joining_refreshes_the_expiry_of_a_line(join, server):
+    node = await join()
+    await node.join_line("acme", {"a": 1})
+    server.admin.pexpire("test:line:acme", 60_000)
+    await node.join_line("acme", {"a": 1})
+    assert server.admin.pttl("test:line:acme") > 60_000
 
 
 async def test_the_rate_window_slides_for_all_nodes(join, server):

@@ -37,7 +37,7 @@ async def test_every_call_is_unavailable_while_redis_is_down(join, server):
     node = await join()
     lease = await leased(node)
     server.kill()
-    calls = [node.ping(), node.take(), node.renew([lease]), node.append([(lease, [])]), node.tail("s", 1)]
+    calls = [node.ping(), node.renew([lease]), node.append([(lease, [])]), node.tail("s", 1)]
     for call in [*calls, join("node-2")]:
         with pytest.raises(Unavailable, match=f"Redis at 127.0.0.1:{server.port} is unavailable"):
             await call
@@ -69,20 +69,6 @@ async def test_half_a_log_counts_as_none(join, server, evicted):
     assert await node.append([(lease, drafts(2))]) == [False]
     await node.finish(lease.name, "s", "run-1", drafts("end"))
     assert node.heard.told[-1] == ("s", 0, await node.read("s", 0, 10))
-
-
-async def test_the_queue_comes_back_after_flushall(join, server):
-    node = await join()
-    waiting = asyncio.create_task(node.take())
-    await until(lambda: server.admin.info("clients")["blocked_clients"])
-    server.admin.flushall()
-    await node.offer("acme:during")
-    (ticket, name), *_ = await waiting or await node.take()
-    assert name == "acme:during"
-    server.admin.flushall()
-    await node.acknowledge(ticket)
-    await node.offer("acme:between")
-    assert [name for _, name in await node.take()] == ["acme:between"]
 
 
 async def test_script_flush_loses_and_repeats_nothing(join, server):

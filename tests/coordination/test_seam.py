@@ -218,29 +218,6 @@ async def test_own_events_and_signals_are_told_once_while_watching(node):
     assert values(node.heard.events) == ["1"]
 
 
-async def test_offers_are_taken_once_in_order(node):
-    names = [f"acme:{n}" for n in range(40)]
-    for name in names:
-        await node.offer(name)
-    taken = []
-    while len(taken) < len(names):
-        taken += await node.take()
-    assert [name for _, name in taken] == names
-    for ticket, _ in taken:
-        await node.acknowledge(ticket)
-    assert await node.take() == []
-
-
-async def test_an_offer_wakes_a_taker_but_not_one_that_was_cancelled(node):
-    cancelled = asyncio.create_task(node.take())
-    await asyncio.sleep(0.05)
-    cancelled.cancel()
-    taker = asyncio.create_task(node.take())
-    await asyncio.sleep(0.05)
-    await node.offer("acme:s")
-    assert [name for _, name in await taker] == ["acme:s"]
-
-
 async def test_throttle_counts_by_namespace_and_not_what_it_refuses(node):
     waits = await asyncio.gather(*(node.throttle("acme", 3) for _ in range(10)))
     assert waits[:3] == [0, 0, 0]

@@ -1,1 +1,1 @@
-"""What nodes share but can rebuild: leases, the event log, the work queue and rate limits."""
+"""What nodes share but can rebuild: leases, the lines for slots, event logs and rate limits."""

@@ -4,7 +4,7 @@ An adapter raises Unavailable when its server is away, never repeats a write who
 and reconnects by itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -65,14 +65,37 @@ class Coordinator(Protocol):
     async def ping(self) -> None: ...
 
     async def acquire(self, lease: Lease, floor: int, slots: int) -> Literal["taken", "busy", "full"]:
-        """In one step: the lease, a slot if its pool has fewer than `slots` in use, and a fencing token
-        above `floor` and above the earlier ones for that name."""
+        """Takes the lease, a slot of its pool and a fencing token, in one atomic step.
+
+        The token is above `floor` and above all earlier tokens for that name. The answer is "busy" if another
+        holder has the lease. It is "full" unless the slots in use and the names ahead in the pool's line are
+        together fewer than `slots`. A name that is not in line has the whole line ahead of it, and a name
+        leaves the line when it gets its slot.
+
+        A holder may take its own lease again, for a new token. It has a slot already, so it skips the line.
+        """
 
     async def renew(self, leases: Sequence[Lease]) -> list[bool]:
         """Whether each was still held, by holder and token. One that was not stays lost."""
 
     async def release(self, lease: Lease) -> None:
-        """Frees the lease and its slot, if holder and token still match."""
+        """Frees the lease and its slot, if holder and token still match.
+
+        If that frees a slot and the pool's line is not empty, this node's listener is told
+        `on_signal("line", pool)` before the call returns. `finish` does the same.
+        """
+
+    async def join_line(self, pool: str, names: Mapping[str, int]) -> None:
+        """Puts lease names in line for the pool's slots, each with the time in ms since which it is ready.
+
+        The line is ordered by time, then by name. A name that is in line already gets the time given.
+        """
+
+    async def leave_line(self, pool: str, name: str) -> None:
+        """Takes the name out of the pool's line, if it is there."""
+
+    async def front_of_line(self, pool: str, slots: int) -> list[str]:
+        """The first names in line, as many as the pool has free slots. They stay in line."""
 
     async def owners(self, names: Sequence[str]) -> list[str | None]:
         """The node that holds each lease."""
@@ -105,14 +128,6 @@ class Coordinator(Protocol):
 
     async def signal(self, node: str | None, topic: str, subject: str) -> None:
         """Tells one node, or all of them and this one too. At most once."""
-
-    async def offer(self, name: str) -> None:
-        """Queues a session that has work, for one node to take."""
-
-    async def take(self) -> list[tuple[str, str]]:
-        """Waits up to a second for offers, as (ticket, name). Offers that a dead node took come again."""
-
-    async def acknowledge(self, ticket: str) -> None: ...
 
     async def throttle(self, tenant: str, per_minute: int) -> float:
         """Counts a request in a sliding minute and returns 0, or else the seconds until one would count."""

@@ -9,7 +9,7 @@ LOG_TRIMMED_BYTES = 7 << 20  # a full log is cut to this, so that not every appe
 LOG_AGE_MS = 3_600_000
 PAGE_BYTES = 256 << 10
 RATE_WINDOW_MS = 60_000
-OFFERS_PER_TAKE = 16
+LINE_AGE_MS = 3_600_000  # Redis forgets a line that nobody has joined for this long
 
 
 def page(events: Iterable[Event], limit: int) -> list[Event]:

@@ -2,15 +2,14 @@
 
 import asyncio
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from time import monotonic
 from typing import Literal
 
 from delphi_agent.coordination.base import Draft, Event, Lease, Listener
-from delphi_agent.coordination.limits import OFFERS_PER_TAKE, RATE_WINDOW_MS
+from delphi_agent.coordination.limits import RATE_WINDOW_MS
+from delphi_agent.coordination.memory_line import Line
 from delphi_agent.coordination.memory_logs import MemoryLogs
 from delphi_agent.tasks import cancel_all
 
@@ -34,11 +33,10 @@ class MemoryCoordinator:
         self._node_id = node_id
         self._grants: dict[str, _Grant] = {}
         self._pools: dict[str, set[str]] = {}  # the names of the leases in each pool
+        self._lines: dict[str, Line] = {}  # by pool; an empty line is deleted
         self._leased_logs: set[str | None] = set()
         self._token = 0  # one counter serves every name
         self._endings: OrderedDict[str, int] = OrderedDict()  # the last event's id, by run
-        self._offers: dict[str, None] = {}
-        self._offered = asyncio.Event()
         self._requests: defaultdict[str, deque[float]] = defaultdict(deque)  # when each leaves its window
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -55,15 +53,15 @@ class MemoryCoordinator:
 
     async def acquire(self, lease: Lease, floor: int, slots: int) -> Literal["taken", "busy", "full"]:
         now = monotonic()
-        if self._holder(lease.name) and not self._held(lease, now):
+        held = self._held(lease, now)
+        if not held and self._holder(lease.name):
             return "busy"
+        if lease.pool is not None and not self._has_room(lease.pool, lease.name, slots, held):
+            return "full"
         self._free(lease.name)
         if lease.pool is not None:
-            if len(self._pools.get(lease.pool, ())) >= slots:
-                self._free_ended(list(self._pools.get(lease.pool, ())))
-                if len(self._pools.get(lease.pool, ())) >= slots:
-                    return "full"
             self._pools.setdefault(lease.pool, set()).add(lease.name)
+            self._leave_line(lease.pool, lease.name)
         lease.token = self._token = max(self._token, floor) + 1
         ends = now + lease.ttl_ms / 1000
         self._grants[lease.name] = _Grant(lease.holder, lease.token, lease.pool, lease.log, ends)
@@ -83,7 +81,20 @@ class MemoryCoordinator:
 
     async def release(self, lease: Lease) -> None:
         if self._held(lease, monotonic()):
-            self._free(lease.name)
+            self._wake_line(self._free(lease.name))
+
+    async def join_line(self, pool: str, names: Mapping[str, int]) -> None:
+        if names:
+            line = self._lines.setdefault(pool, Line())
+            for name, since in names.items():
+                line.join(name, since)
+
+    async def leave_line(self, pool: str, name: str) -> None:
+        self._leave_line(pool, name)
+
+    async def front_of_line(self, pool: str, slots: int) -> list[str]:
+        line = self._lines.get(pool)
+        return line.first(slots - self._slots_in_use(pool)) if line else []
 
     async def owners(self, names: Sequence[str]) -> list[str | None]:
         return [self._node_id if self._holder(name) else None for name in names]
@@ -108,13 +119,13 @@ class MemoryCoordinator:
         return self._logs.write(log, run_id, [draft])
 
     async def finish(self, name: str, log: str, run_id: str, drafts: Sequence[Draft]) -> int:
-        if self._holder(name) == run_id:
-            self._free(name)
+        pool = self._free(name) if self._holder(name) == run_id else None
         if run_id not in self._endings:
             self._logs.advance()
             self._endings[run_id] = self._logs.write(log, run_id, drafts) or 0
             if len(self._endings) > ENDINGS_KEPT:
                 self._endings.popitem(last=False)
+        self._wake_line(pool)
         return self._endings[run_id]
 
     async def read(self, log: str, start: int, limit: int) -> list[Event]:
@@ -135,24 +146,6 @@ class MemoryCoordinator:
     async def signal(self, node: str | None, topic: str, subject: str) -> None:
         if node in (None, self._node_id):
             self._listener.on_signal(topic, subject)
-
-    async def offer(self, name: str) -> None:
-        self._offers[name] = None
-        self._offered.set()
-
-    async def take(self) -> list[tuple[str, str]]:
-        if not self._offers:
-            self._offered.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    await self._offered.wait()
-        names = list(islice(self._offers, OFFERS_PER_TAKE))
-        for name in names:
-            del self._offers[name]
-        return [(name, name) for name in names]
-
-    async def acknowledge(self, ticket: str) -> None:
-        """Nothing to do: an offer cannot outlive the only node."""
 
     async def throttle(self, tenant: str, per_minute: int) -> float:
         now = monotonic()
@@ -177,13 +170,40 @@ class MemoryCoordinator:
             and grant.ends > now
         )
 
-    def _free(self, name: str) -> None:
-        if grant := self._grants.pop(name, None):
-            self._leased_logs.discard(grant.log)
-            if grant.pool is not None:
-                self._pools[grant.pool].remove(name)
-                if not self._pools[grant.pool]:
-                    del self._pools[grant.pool]
+    def _has_room(self, pool: str, name: str, slots: int, held: bool) -> bool:
+        """Whether `name` may have a slot now. `held` says that it is taking its own lease again."""
+        if held and name in self._pools.get(pool, ()):
+            return self._slots_in_use(pool) <= slots
+        line = self._lines.get(pool)
+        room = slots - (line.ahead_of(name) if line else 0)
+        # Look for ended leases only when the pool seems full, because that visits every lease in it.
+        return len(self._pools.get(pool, ())) < room or self._slots_in_use(pool) < room
+
+    def _slots_in_use(self, pool: str) -> int:
+        self._free_ended(list(self._pools.get(pool, ())))
+        return len(self._pools.get(pool, ()))
+
+    def _leave_line(self, pool: str, name: str) -> None:
+        if line := self._lines.get(pool):
+            line.leave(name)
+            if not line:
+                del self._lines[pool]
+
+    def _wake_line(self, pool: str | None) -> None:
+        if pool is not None and pool in self._lines:
+            self._listener.on_signal("line", pool)
+
+    def _free(self, name: str) -> str | None:
+        """Forgets the lease. Returns the pool in which it had a slot, if any."""
+        grant = self._grants.pop(name, None)
+        if not grant:
+            return None
+        self._leased_logs.discard(grant.log)
+        if grant.pool is not None:
+            self._pools[grant.pool].remove(name)
+            if not self._pools[grant.pool]:
+                del self._pools[grant.pool]
+        return grant.pool
 
     def _free_ended(self, names: list[str]) -> None:
         for name in names:

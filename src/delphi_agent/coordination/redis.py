@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from struct import Struct
-from typing import Literal
+from typing import Any, Literal
 
 import orjson
 
@@ -23,7 +23,6 @@ from delphi_agent.coordination.redis_events import (
     unpack,
     unpack_entry,
 )
-from delphi_agent.coordination.redis_queue import WorkQueue
 from delphi_agent.coordination.redis_subscriber import Subscriber
 from delphi_agent.errors import ConfigError, Unavailable
 from delphi_agent.tasks import cancel_all
@@ -49,6 +48,8 @@ class RedisCoordinator:
         self._origin = os.urandom(_ORIGIN_BYTES)
         # How each kind of key starts. A log's stream and its channel have the same name.
         self._leases = f"{prefix}:run:by-session:"
+        self._pools = f"{prefix}:slots:"
+        self._lines = f"{prefix}:line:"
         self._streams = f"{prefix}:events:session:"
         self._heads = f"{prefix}:events:head:"
         self._commands = f"{prefix}:run:commands:"
@@ -56,7 +57,6 @@ class RedisCoordinator:
         self._nodes = f"{prefix}:nodes"
         # Loaded on connecting, since events would lose their order if one of these had to be sent again.
         self._redis = Connection(address, [scripts.APPEND, scripts.ANNOUNCE, scripts.FINISH])
-        self._queue = WorkQueue(f"{prefix}:queue", self._redis, Connection(address))
         self._subscriber = Subscriber(address, self._on_message, self._on_subscribed)
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -82,7 +82,7 @@ class RedisCoordinator:
         if self._redis.connected:
             with suppress(Unavailable):
                 await self._redis.call("ZREM", self._nodes, self._origin + self._store_id.encode())
-        await asyncio.gather(self._subscriber.close(), self._queue.close(), self._redis.close())
+        await asyncio.gather(self._subscriber.close(), self._redis.close())
 
     async def ping(self) -> None:
         await self._register(Unavailable)
@@ -92,7 +92,8 @@ class RedisCoordinator:
         if lease.log is not None:
             keys += self._streams + lease.log, self._heads + lease.log
         claim = (self._value(lease), self._claim(lease), self._pool(lease), lease.ttl_ms)
-        reply = await self._redis.run(scripts.ACQUIRE, keys, (*claim, floor, slots, tick_of(lease.cursor)))
+        arguments = (*claim, floor, slots, tick_of(lease.cursor), self._line(lease), lease.name)
+        reply = await self._redis.run(scripts.ACQUIRE, keys, arguments)
         if reply[0] != b"taken":
             return "busy" if reply[0] == b"busy" else "full"
         lease.token, lease.cursor = reply[1], id_of(reply[2])
@@ -106,8 +107,26 @@ class RedisCoordinator:
         return [bool(held) for held in await self._redis.run(scripts.RENEW, keys, arguments)]
 
     async def release(self, lease: Lease) -> None:
-        arguments = (self._value(lease), self._pool(lease))
-        await self._redis.run(scripts.RELEASE, [self._leases + lease.name], arguments)
+        def released(someone_waits: int) -> None:
+            if someone_waits and lease.pool is not None:
+                self._listener.on_signal("line", lease.pool)
+
+        arguments = (self._value(lease), self._pool(lease), self._line(lease))
+        await self._redis.run(scripts.RELEASE, [self._leases + lease.name], arguments, released)
+
+    async def join_line(self, pool: str, names: Mapping[str, int]) -> None:
+        arguments: list[Argument] = []
+        for name, since in names.items():
+            arguments += since, name
+        if arguments:
+            await self._redis.run(scripts.JOIN_LINE, [self._lines + pool], arguments)
+
+    async def leave_line(self, pool: str, name: str) -> None:
+        await self._redis.call("ZREM", self._lines + pool, name)
+
+    async def front_of_line(self, pool: str, slots: int) -> list[str]:
+        keys = (self._pools + pool, self._lines + pool)
+        return [name.decode() for name in await self._redis.run(scripts.FRONT_OF_LINE, keys, [slots])]
 
     async def owners(self, names: Sequence[str]) -> list[str | None]:
         values = await self._redis.call("MGET", *(self._leases + name for name in names)) if names else []
@@ -171,22 +190,16 @@ class RedisCoordinator:
         channel = self._broadcast if node is None else self._commands + node
         await self._redis.call("PUBLISH", channel, self._origin + orjson.dumps([topic, subject]))
 
-    async def offer(self, name: str) -> None:
-        await self._queue.offer(name)
-
-    async def take(self) -> list[tuple[str, str]]:
-        return await self._queue.take()
-
-    async def acknowledge(self, ticket: str) -> None:
-        await self._queue.acknowledge(ticket)
-
     async def throttle(self, tenant: str, per_minute: int) -> float:
         key = f"{self._prefix}:ratelimit:{tenant}:requests"
         microseconds: int = await self._redis.run(scripts.THROTTLE, [key], [per_minute])
         return microseconds / 1e6
 
     def _pool(self, lease: Lease) -> str:
-        return "" if lease.pool is None else f"{self._prefix}:slots:{lease.pool}"
+        return "" if lease.pool is None else self._pools + lease.pool
+
+    def _line(self, lease: Lease) -> str:
+        return "" if lease.pool is None else self._lines + lease.pool
 
     def _claim(self, lease: Lease) -> bytes:
         return orjson.dumps((lease.holder, self._node_id, self._pool(lease)))
@@ -198,15 +211,17 @@ class RedisCoordinator:
     async def _write_unleased(
         self, script: scripts.Script, name: str, log: str, run_id: str, drafts: Sequence[Draft]
     ) -> int:
-        def written(ticks: list[int]) -> int:
-            previous, last = ticks
+        def written(reply: list[Any]) -> Any:
+            previous, last, *pools_to_wake = reply
             if drafts and previous != _NOT_WRITTEN:
                 self._listener.on_events(log, id_of(previous), numbered(run_id, drafts, last))
+            for pool in pools_to_wake:
+                self._listener.on_signal("line", pool.decode())
             return last
 
         ending = f"{self._prefix}:run:ended:{run_id}"
         keys = (self._leases + name, ending, self._streams + log, self._heads + log)
-        arguments = (self._origin, run_id, len(drafts), pack(run_id, drafts))
+        arguments = (self._origin, run_id, len(drafts), pack(run_id, drafts), self._pools, self._lines)
         last: int = await self._redis.run(script, keys, arguments, written)
         return last
 

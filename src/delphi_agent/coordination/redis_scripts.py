@@ -12,7 +12,7 @@ FORMAT = "v1"  # the field name of every stream entry
 _CONSTANTS = f"""
 local FORMAT, LOG_AGE_MS, RATE_WINDOW_MS = '{FORMAT}', '{limits.LOG_AGE_MS}', '{limits.RATE_WINDOW_MS}'
 local LOG_BYTES, LOG_TRIMMED_BYTES = {limits.LOG_BYTES}, {limits.LOG_TRIMMED_BYTES}
-local PAGE_BYTES = {limits.PAGE_BYTES}
+local PAGE_BYTES, LINE_AGE_MS = {limits.PAGE_BYTES}, '{limits.LINE_AGE_MS}'
 """
 
 
@@ -41,6 +41,5 @@ FINISH = _load("finish")
 READ = _load("read")
 THROTTLE = _load("throttle")
 REGISTER = _load("register")
-OFFER = _load("offer")
-RECLAIM = _load("reclaim")
-ACKNOWLEDGE = _load("acknowledge")
+JOIN_LINE = _load("join_line")
+FRONT_OF_LINE = _load("front_of_line")

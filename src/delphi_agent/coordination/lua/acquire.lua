@@ -1,14 +1,21 @@
 -- uses: clock leases logs
 local lease, fencing, stream, head_key = unpack(KEYS) -- the last two only if the holder will write a log
-local earlier, claim, pool, ttl_ms, floor, slots, cursor = unpack(ARGV)
+local earlier, claim, pool, ttl_ms, floor, slots, cursor, line, name = unpack(ARGV)
 
 local value = redis.call('GET', lease)
 if value and value ~= earlier then return {'busy'} end
 if pool ~= '' then
   redis.call('ZREMRANGEBYSCORE', pool, '-inf', digits(now))
-  local used = redis.call('ZCARD', pool)
-  if used >= tonumber(slots) and redis.call('ZSCORE', pool, lease) then used = used - 1 end
-  if used >= tonumber(slots) then return {'full'} end
+  local before = redis.call('ZCARD', pool) -- how many others have a slot, or are due one first
+  if value and redis.call('ZSCORE', pool, lease) then
+    before = before - 1 -- the holder is taking its own lease again, so it skips the line
+  else
+    -- A slot under this name without a lease is left over from an evicted lease key.
+    before = before - redis.call('ZREM', pool, lease)
+    before = before + (redis.call('ZRANK', line, name) or redis.call('ZCARD', line))
+  end
+  if before >= tonumber(slots) then return {'full'} end
+  redis.call('ZREM', line, name)
 end
 
 -- The clock keeps tokens rising when the counter is lost, and the counter when the clock falls back.

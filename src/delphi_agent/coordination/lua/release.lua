@@ -1,4 +1,7 @@
 -- uses: clock leases
+-- Frees a lease that is still held. Returns 1 if that freed a slot for which somebody is in line.
 local lease = KEYS[1]
-local value, pool = unpack(ARGV)
-if redis.call('GET', lease) == value then free(lease, pool) end
+local value, pool, line = unpack(ARGV)
+if redis.call('GET', lease) ~= value then return 0 end
+free(lease, pool)
+return pool ~= '' and redis.call('EXISTS', line) or 0
