@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from delphi_agent.coordination import redis_connection
+from delphi_agent.coordination import redis_connection, redis_subscriber
 from delphi_agent.coordination.redis import RedisCoordinator
 from delphi_agent.errors import ConfigError, Unavailable
 from tests.support.coordination import RedisServer, drafts, free_port, leased, until, values
@@ -23,7 +23,7 @@ async def test_the_first_call_after_a_restart_works_and_watches_come_back(join, 
     server.kill()
     await asyncio.to_thread(server.start)
     assert await writer.renew([lease]) == [False]
-    await until(lambda: watcher.heard.signals == [("watching", "s")] * 2)
+    await until(lambda: watcher.heard.signals == [("watching", "s")] * 2 + [("reconnected", "")])
     assert await writer.acquire(lease, 0, 0) == "taken"
     assert await writer.append([(lease, drafts(2))]) == [True]
     assert lease.token > token
@@ -31,6 +31,20 @@ async def test_the_first_call_after_a_restart_works_and_watches_come_back(join, 
     await writer.signal("node-2", "abort", "run-1")
     await until(lambda: ("abort", "run-1") in watcher.heard.signals)
     assert values(watcher.heard.events) == ["2"]
+
+
+async def test_each_return_of_the_subscriber_is_told_once_its_channels_stand(join, server, monkeypatch):
+    monkeypatch.setattr(redis_subscriber, "PING_SECONDS", 0.02)
+    node, other = await join(), await join("node-2")
+    expected = []
+    for _ in range(2):
+        await other.signal(None, "catalog", "")
+        expected.append(("catalog", ""))
+        await until(lambda: node.heard.signals == expected)
+        server.admin.client_kill_filter(_type="pubsub")
+        expected.append(("reconnected", ""))
+        await until(lambda: node.heard.signals == expected)
+        assert server.admin.pubsub_numsub("test:run:commands:node-1")[0][1] == 1
 
 
 async def test_every_call_is_unavailable_while_redis_is_down(join, server):

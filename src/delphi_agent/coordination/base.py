@@ -51,7 +51,13 @@ class Listener(Protocol):
         told while the log is watched, and may be missed.
         """
 
-    def on_signal(self, topic: str, subject: str) -> None: ...
+    def on_signal(self, topic: str, subject: str) -> None:
+        """Receives what a node sent with `signal`, and three topics from the coordinator itself.
+
+        "watching", with a log: the subscription that `watch` asked for now stands.
+        "line", with a pool: this node has freed a slot for which somebody is in line.
+        "reconnected", with "": signals from other nodes may have been missed, and now arrive again.
+        """
 
 
 class Coordinator(Protocol):

@@ -57,7 +57,7 @@ class RedisCoordinator:
         self._nodes = f"{prefix}:nodes"
         # Loaded on connecting, since events would lose their order if one of these had to be sent again.
         self._redis = Connection(address, [scripts.APPEND, scripts.ANNOUNCE, scripts.FINISH])
-        self._subscriber = Subscriber(address, self._on_message, self._on_subscribed)
+        self._subscriber = Subscriber(address, self._on_message, self._on_subscribed, self._on_reconnected)
         self._tasks: list[asyncio.Task[None]] = []
 
     async def open(self, listener: Listener, store_id: str) -> None:
@@ -239,6 +239,9 @@ class RedisCoordinator:
     def _on_subscribed(self, channel: str) -> None:
         if channel.startswith(self._streams):
             self._listener.on_signal("watching", channel.removeprefix(self._streams))
+
+    def _on_reconnected(self) -> None:
+        self._listener.on_signal("reconnected", "")
 
     async def _register(self, conflict: type[Exception]) -> None:
         arguments = (self._origin, self._store_id, REGISTRATION_MS)

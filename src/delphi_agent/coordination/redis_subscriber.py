@@ -13,14 +13,23 @@ RETRY_SECONDS = 0.2
 
 
 class Subscriber:
+    """Keeps Redis subscribed to the channels that this node wants, across lost connections.
+
+    `on_subscribed` is called for each channel once Redis confirms it. `on_reconnected` is called once all
+    channels stand again after a lost connection, during which messages may have been missed.
+    """
+
     def __init__(
         self,
         address: Address,
         on_message: Callable[[bytes, bytes], None],
         on_subscribed: Callable[[str], None],
+        on_reconnected: Callable[[], None],
     ) -> None:
         self._connection = Connection(address, on_message=on_message)
         self._on_subscribed = on_subscribed
+        self._on_reconnected = on_reconnected
+        self._was_subscribed = False
         self._wanted: set[str] = set()
         self._changed: set[str] = set()  # the channels that Redis has yet to be told about
         self._wake = asyncio.Event()
@@ -47,8 +56,9 @@ class Subscriber:
                         await self._wake.wait()
 
     async def catch_up(self) -> None:
-        """Brings the subscriptions in Redis into line with those that are wanted."""
-        if not self._connection.connected:
+        """Connects if needed, and tells Redis which subscriptions have changed."""
+        new_connection = not self._connection.connected
+        if new_connection:
             await self._connection.call("PING")
             self._changed = set(self._wanted)
         self._wake.clear()
@@ -56,8 +66,11 @@ class Subscriber:
         calls = [self._tell(channel) for channel in changed] or [self._connection.send("PING")]
         for reply in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(reply, Exception):
-                self._connection.disconnect()  # so that the next try starts from nothing
+                self._connection.disconnect()  # the next try then subscribes to every channel afresh
                 raise reply
+        if new_connection and self._was_subscribed:
+            self._on_reconnected()
+        self._was_subscribed = True
 
     async def close(self) -> None:
         await self._connection.close()
