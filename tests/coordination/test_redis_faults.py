@@ -71,7 +71,7 @@ async def test_a_log_that_was_rewound_refuses_the_append(join, server):
     assert await node.append([(lease, drafts("after a gap"))]) == [False]
     assert await node.acquire(lease, 0, 0) == "taken"
     assert await node.append([(lease, drafts("new"))]) == [True]
-    assert values(await node.read("s", 0, 10)) == ["saved", "new"]
+    assert values(await node.tail("s", 10)) == ["new", "saved"]
 
 
 @pytest.mark.parametrize("evicted", ["test:events:session:s", "test:events:head:s"])

@@ -15,6 +15,8 @@ ENVELOPE = b'"sessionId":"s-1"'
 
 
 class Recorder:
+    """A coordinator's listener that keeps all that it is told."""
+
     def __init__(self):
         self.told = []
         self.signals = []
@@ -57,7 +59,7 @@ def free_port():
 
 
 class RedisServer:
-    """The `redis-server` on PATH. `admin` talks to it past the code under test."""
+    """A `redis-server` of the test's own. `admin` is a client that bypasses the code under test."""
 
     def __init__(self, directory, *options, password=None):
         if not shutil.which("redis-server"):
@@ -89,6 +91,11 @@ class RedisServer:
         self.process.kill()
         self.process.wait()
         self.admin.close()
+
+    async def restart(self):
+        """Kills the server and starts it from its last dump. Clients see their connections close."""
+        self.kill()
+        await asyncio.to_thread(self.start)
 
     def keys_without_expiry(self):
         return [key for key in self.admin.keys() if self.admin.pttl(key) == -1]  # noqa: SIM118

@@ -1,7 +1,8 @@
-"""The coordinator seam. Nothing here is the truth: all of it may be lost, and the store rebuilds it.
+"""The interface that every coordinator implements.
 
-An adapter raises Unavailable when its server is away, never repeats a write whose outcome it does not know,
-and reconnects by itself.
+A coordinator may lose all of its data, because the runtime can rebuild it from the store. It raises
+Unavailable when its server is unreachable, reconnects by itself, and never repeats a write whose outcome it
+does not know.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,38 +18,43 @@ def format_id(event_id: int) -> str:
 
 
 class Event(NamedTuple):
+    """One event of a session's log. Ids increase within a log."""
+
     id: int
     name: str
     run_id: str
-    envelope: bytes  # the JSON members that all events of one agent share; one object, however many events
+    envelope: bytes  # the JSON members common to all events of one agent, which share this object
     data: bytes  # JSON
 
 
-new_event = tuple.__new__  # called with Event and its fields, it takes half the time of Event(...)
+new_event = tuple.__new__  # new_event(Event, fields) takes half the time of Event(*fields)
 Draft = tuple[str, bytes, bytes]  # an event's name, envelope and data
 
 
 @dataclass(slots=True)
 class Lease:
-    """The sign that a holder lives. It ends unless it is renewed."""
+    """An exclusive hold on a name, which shows that its holder is alive. It ends unless it is renewed."""
 
     name: str  # "<tenant>:<session id>"
     holder: str  # a run id, or the id of a command that locks the session
     ttl_ms: int
     pool: str | None = None  # the lease takes one of this pool's slots
     log: str | None = None  # the event log that the holder will write
-    token: int = 0  # set by `acquire`
+    token: int = 0  # the fencing token, set by `acquire`
     cursor: int = 0  # the id of the log's last event: set by `acquire`, and moved by `append`
+    epoch: int = 0  # set by `acquire`, so that `append` can tell whether the server has restarted since
 
 
 class Listener(Protocol):
-    """Neither method blocks or raises."""
+    """Receives a node's events and signals from its coordinator. Neither method may block or raise."""
 
     def on_events(self, log: str, previous: int, events: Sequence[Event]) -> None:
-        """Events that follow the one with id `previous`, or 0 in an empty log.
+        """Receives new events of a log. `previous` is the id of the event before them, or 0 in an empty log.
 
-        Those that this node appends are always told, before the append returns. Those of other nodes are
-        told while the log is watched, and may be missed.
+        After a break (see `Coordinator.read`), `previous` is neither 0 nor the id of any event.
+
+        Events that this node appends always arrive, before the append returns. Those of other nodes arrive
+        only while the log is watched, and may be missed.
         """
 
     def on_signal(self, topic: str, subject: str) -> None:
@@ -61,6 +67,8 @@ class Listener(Protocol):
 
 
 class Coordinator(Protocol):
+    """What the nodes of a cluster share: leases and slots, event logs, signals and rate limits."""
+
     name: str
 
     async def open(self, listener: Listener, store_id: str) -> None:
@@ -82,7 +90,7 @@ class Coordinator(Protocol):
         """
 
     async def renew(self, leases: Sequence[Lease]) -> list[bool]:
-        """Whether each was still held, by holder and token. One that was not stays lost."""
+        """Extends each lease whose holder and token still match, and returns which ones did."""
 
     async def release(self, lease: Lease) -> None:
         """Frees the lease and its slot, if holder and token still match.
@@ -109,7 +117,8 @@ class Coordinator(Protocol):
     async def append(self, batches: Sequence[tuple[Lease, Sequence[Draft]]]) -> list[bool]:
         """Appends each batch to its lease's log as events of the run `lease.holder`, in one round trip.
 
-        A batch is refused if its lease is not held, or if the log now ends before `lease.cursor`.
+        A batch is refused if its lease is not held, or if the log now ends before `lease.cursor`, or if the
+        server may have lost writes since the lease was taken. The holder must then take its lease again.
         """
 
     async def announce(self, name: str, log: str, run_id: str, draft: Draft) -> int | None:
@@ -120,10 +129,16 @@ class Coordinator(Protocol):
         them. Returns the last event's id. A repeat appends nothing and returns the same id."""
 
     async def read(self, log: str, start: int, limit: int) -> list[Event]:
-        """Events with id >= start, oldest first. A log keeps its newest events, bounded in bytes and age."""
+        """Events with id >= start, oldest first. A log keeps its newest events, bounded in bytes and age.
+
+        A log has a break wherever events may have been lost, as when Redis restarts with older data. A page
+        never spans a break, and includes the event at `start` only if no break directly follows it. So to
+        read on, pass the id of the last event seen: if that event is missing, others may be too. Passing that
+        id plus one can skip the last event before a break.
+        """
 
     async def tail(self, log: str, limit: int) -> list[Event]:
-        """The newest events, newest first."""
+        """The newest events, newest first, regardless of breaks."""
 
     async def drop(self, log: str) -> None: ...
 
@@ -133,7 +148,7 @@ class Coordinator(Protocol):
     def unwatch(self, log: str) -> None: ...
 
     async def signal(self, node: str | None, topic: str, subject: str) -> None:
-        """Tells one node, or all of them and this one too. At most once."""
+        """Sends a signal to one node, or with None to all nodes including this one. It may be lost."""
 
     async def throttle(self, tenant: str, per_minute: int) -> float:
-        """Counts a request in a sliding minute and returns 0, or else the seconds until one would count."""
+        """Counts a request and returns 0. If the last minute is at the limit, returns the seconds to wait."""

@@ -13,7 +13,7 @@ LINE_AGE_MS = 3_600_000  # Redis forgets a line that nobody has joined for this 
 
 
 def page(events: Iterable[Event], limit: int) -> list[Event]:
-    """What one read returns. Two events always fit, so a reader that starts at its last one gets ahead."""
+    """Cuts events to one page. Two always fit, since a reader gets its last event again with the next."""
     found: list[Event] = []
     size = 0
     for event in events:

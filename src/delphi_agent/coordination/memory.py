@@ -13,12 +13,14 @@ from delphi_agent.coordination.memory_line import Line
 from delphi_agent.coordination.memory_logs import MemoryLogs
 from delphi_agent.tasks import cancel_all
 
-ENDINGS_KEPT = 4096  # a repeated `finish` follows the first within seconds
+ENDINGS_KEPT = 4096  # enough to recognise a repeated `finish`, which follows the first within seconds
 SWEEP_SECONDS = 10
 
 
 @dataclass(slots=True)
 class _Grant:
+    """The coordinator's own record of a lease that it has given out."""
+
     holder: str
     token: int
     pool: str | None
@@ -27,6 +29,8 @@ class _Grant:
 
 
 class MemoryCoordinator:
+    """Coordinates the runs of one process without Redis. A call is atomic because it never awaits."""
+
     name = "memory"
 
     def __init__(self, node_id: str) -> None:
@@ -37,7 +41,7 @@ class MemoryCoordinator:
         self._leased_logs: set[str | None] = set()
         self._token = 0  # one counter serves every name
         self._endings: OrderedDict[str, int] = OrderedDict()  # the last event's id, by run
-        self._requests: defaultdict[str, deque[float]] = defaultdict(deque)  # when each leaves its window
+        self._requests: defaultdict[str, deque[float]] = defaultdict(deque)  # by tenant: when each expires
         self._tasks: list[asyncio.Task[None]] = []
 
     async def open(self, listener: Listener, store_id: str) -> None:

@@ -10,12 +10,14 @@ from delphi_agent.coordination.limits import LOG_AGE_MS, LOG_BYTES, LOG_TRIMMED_
 from delphi_agent.data import now_ms
 
 TOTAL_BYTES = 24 << 20
-# What CPython spends beside the bytes themselves.
+# The memory that CPython needs for an event and for a log, on top of their bytes.
 EVENT_OVERHEAD = 200
 LOG_OVERHEAD = 500
 
 
 class _Log:
+    """The events of one session, and the memory that they take."""
+
     __slots__ = ("events", "size")
 
     def __init__(self) -> None:
@@ -37,6 +39,8 @@ class _Log:
 
 
 class MemoryLogs:
+    """All event logs of a process. Past the total size, the least recently written logs are evicted."""
+
     def __init__(
         self, on_events: Callable[[str, int, Sequence[Event]], None], in_use: Callable[[str], bool]
     ) -> None:
@@ -80,7 +84,7 @@ class MemoryLogs:
             if envelope is not shared:
                 shared = envelope
                 size += len(envelope)
-            data = memoryview(data).tobytes()  # orjson's own result keeps 4 KB, however short it is
+            data = memoryview(data).tobytes()  # copy it: each result of orjson holds on to 4 KB
             events.append(new_event(Event, (last_id, kind, run_id, envelope, data)))
         self._last_id = last_id
         log.events += events
@@ -116,7 +120,8 @@ class MemoryLogs:
         return log.events if log else []
 
     def _evict(self) -> None:
-        # The log just written is spared. One that a run holds is only halved, so that the run can go on.
+        # Spare the log that was just written. Only halve a log that a run is writing, because dropping it
+        # would make the next append fail.
         for _ in range(len(self._logs) - 1):
             name = next(iter(self._logs))
             if self._in_use(name):

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from struct import Struct
 from typing import Any, Literal
 
@@ -15,11 +16,13 @@ from delphi_agent.coordination.base import Draft, Event, Lease, Listener, format
 from delphi_agent.coordination.limits import page
 from delphi_agent.coordination.redis_address import parse_url
 from delphi_agent.coordination.redis_connection import Argument, Connection
+from delphi_agent.coordination.redis_epoch import find_epoch
 from delphi_agent.coordination.redis_events import (
     id_of,
     numbered,
     pack,
     tick_of,
+    unbroken,
     unpack,
     unpack_entry,
 )
@@ -32,13 +35,15 @@ logger = logging.getLogger(__name__)
 REGISTRATION_MS = 6000
 REGISTER_EVERY_SECONDS = 2
 
-_ORIGIN_BYTES = 8  # every published message starts with its origin
-_CURSOR_AND_COUNT = Struct("<dI")
+_ORIGIN_BYTES = 8  # each published message starts with a random id of its sender, who then ignores it
+_CURSOR_COUNT_AND_EPOCH = Struct("<dId")
 _PREVIOUS_AND_LAST = Struct("<dd")
 _NOT_WRITTEN = -1
 
 
 class RedisCoordinator:
+    """Coordinates the nodes that share a Redis and a key prefix. Each atomic step is a script in lua/."""
+
     name = "redis"
 
     def __init__(self, url: str, prefix: str, node_id: str) -> None:
@@ -46,7 +51,7 @@ class RedisCoordinator:
         self._prefix = prefix
         self._node_id = node_id
         self._origin = os.urandom(_ORIGIN_BYTES)
-        # How each kind of key starts. A log's stream and its channel have the same name.
+        # The prefix of each kind of key. A log's stream and its channel have the same name.
         self._leases = f"{prefix}:run:by-session:"
         self._pools = f"{prefix}:slots:"
         self._lines = f"{prefix}:line:"
@@ -55,8 +60,10 @@ class RedisCoordinator:
         self._commands = f"{prefix}:run:commands:"
         self._broadcast = f"{prefix}:broadcast"
         self._nodes = f"{prefix}:nodes"
-        # Loaded on connecting, since events would lose their order if one of these had to be sent again.
-        self._redis = Connection(address, [scripts.APPEND, scripts.ANNOUNCE, scripts.FINISH])
+        # Load the scripts that write events on connecting. A call to an unknown script has to be sent again,
+        # and a later call could overtake it.
+        writers = [scripts.APPEND, scripts.ANNOUNCE, scripts.FINISH]
+        self._redis = Connection(address, writers, find_epoch=partial(find_epoch, f"{prefix}:epoch"))
         self._subscriber = Subscriber(address, self._on_message, self._on_subscribed, self._on_reconnected)
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -85,18 +92,19 @@ class RedisCoordinator:
         await asyncio.gather(self._subscriber.close(), self._redis.close())
 
     async def ping(self) -> None:
+        await self._redis.refresh_epoch()
         await self._register(Unavailable)
 
     async def acquire(self, lease: Lease, floor: int, slots: int) -> Literal["taken", "busy", "full"]:
         keys = [self._leases + lease.name, f"{self._prefix}:session:fencing:{lease.name}"]
         if lease.log is not None:
-            keys += self._streams + lease.log, self._heads + lease.log
+            keys += self._log_keys(lease.log)
         claim = (self._value(lease), self._claim(lease), self._pool(lease), lease.ttl_ms)
         arguments = (*claim, floor, slots, tick_of(lease.cursor), self._line(lease), lease.name)
         reply = await self._redis.run(scripts.ACQUIRE, keys, arguments)
         if reply[0] != b"taken":
             return "busy" if reply[0] == b"busy" else "full"
-        lease.token, lease.cursor = reply[1], id_of(reply[2])
+        lease.token, lease.epoch, lease.cursor = reply[1], reply[2], id_of(reply[3])
         return "taken"
 
     async def renew(self, leases: Sequence[Lease]) -> list[bool]:
@@ -141,7 +149,7 @@ class RedisCoordinator:
             leases.append(self._leases + lease.name)
             heads.append(self._heads + log)
             streams.append(self._streams + log)
-            position = _CURSOR_AND_COUNT.pack(tick_of(lease.cursor), len(drafts))
+            position = _CURSOR_COUNT_AND_EPOCH.pack(tick_of(lease.cursor), len(drafts), lease.epoch)
             arguments += self._value(lease), position, pack(lease.holder, drafts)
             sent.append((lease, log, tuple(drafts)))  # the caller may reuse its lists meanwhile
 
@@ -166,16 +174,18 @@ class RedisCoordinator:
         return id_of(await self._write_unleased(scripts.FINISH, name, log, run_id, tuple(drafts)))
 
     async def read(self, log: str, start: int, limit: int) -> list[Event]:
-        arguments = ("XRANGE", format_id(start), "+", limit)
-        entries = await self._redis.run(scripts.READ, [self._streams + log], arguments)
+        # Read one entry more than the limit, to see whether a break follows the event at `start`.
+        arguments = ("XRANGE", format_id(start), "+", limit + 1)
+        ends_in_break, entries = await self._redis.run(scripts.READ, self._log_keys(log), arguments)
+        entries = unbroken(entries, start, ends_in_break)
         return page((event for entry in entries for event in unpack_entry(entry) if event.id >= start), limit)
 
     async def tail(self, log: str, limit: int) -> list[Event]:
-        entries = await self._redis.run(scripts.READ, [self._streams + log], ("XREVRANGE", "+", "-", limit))
+        _, entries = await self._redis.run(scripts.READ, self._log_keys(log), ("XREVRANGE", "+", "-", limit))
         return page((event for entry in entries for event in reversed(unpack_entry(entry))), limit)
 
     async def drop(self, log: str) -> None:
-        await self._redis.call("UNLINK", self._streams + log, self._heads + log)
+        await self._redis.call("UNLINK", *self._log_keys(log))
 
     def watch(self, log: str) -> None:
         self._subscriber.subscribe(self._streams + log)
@@ -186,7 +196,7 @@ class RedisCoordinator:
     async def signal(self, node: str | None, topic: str, subject: str) -> None:
         if node in (None, self._node_id):
             self._listener.on_signal(topic, subject)
-        # Published even then, since the two nodes may have been given one id.
+        # Publish even a signal for this node's own id, because another node may have been given the same id.
         channel = self._broadcast if node is None else self._commands + node
         await self._redis.call("PUBLISH", channel, self._origin + orjson.dumps([topic, subject]))
 
@@ -194,6 +204,9 @@ class RedisCoordinator:
         key = f"{self._prefix}:ratelimit:{tenant}:requests"
         microseconds: int = await self._redis.run(scripts.THROTTLE, [key], [per_minute])
         return microseconds / 1e6
+
+    def _log_keys(self, log: str) -> tuple[str, str]:
+        return self._streams + log, self._heads + log
 
     def _pool(self, lease: Lease) -> str:
         return "" if lease.pool is None else self._pools + lease.pool
@@ -211,6 +224,8 @@ class RedisCoordinator:
     async def _write_unleased(
         self, script: scripts.Script, name: str, log: str, run_id: str, drafts: Sequence[Draft]
     ) -> int:
+        """Runs ANNOUNCE or FINISH, which write without holding the lease. Returns the last tick."""
+
         def written(reply: list[Any]) -> Any:
             previous, last, *pools_to_wake = reply
             if drafts and previous != _NOT_WRITTEN:
@@ -220,14 +235,14 @@ class RedisCoordinator:
             return last
 
         ending = f"{self._prefix}:run:ended:{run_id}"
-        keys = (self._leases + name, ending, self._streams + log, self._heads + log)
+        keys = (self._leases + name, ending, *self._log_keys(log))
         arguments = (self._origin, run_id, len(drafts), pack(run_id, drafts), self._pools, self._lines)
         last: int = await self._redis.run(script, keys, arguments, written)
         return last
 
     def _on_message(self, channel: bytes, message: bytes) -> None:
         if message.startswith(self._origin):
-            return  # told already
+            return  # this node sent it, and has told its listener already
         name = channel.decode()
         if name.startswith(self._streams):
             previous, last = map(int, _PREVIOUS_AND_LAST.unpack_from(message, _ORIGIN_BYTES))
@@ -244,6 +259,7 @@ class RedisCoordinator:
         self._listener.on_signal("reconnected", "")
 
     async def _register(self, conflict: type[Exception]) -> None:
+        """Records that this node is alive. Raises `conflict` if a node with another store is too."""
         arguments = (self._origin, self._store_id, REGISTRATION_MS)
         if not await self._redis.run(scripts.REGISTER, [self._nodes], arguments):
             raise conflict(

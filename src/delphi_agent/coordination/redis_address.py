@@ -11,6 +11,8 @@ _OPTIONS = {"db", "ssl_ca_certs", "ssl_cert_reqs", "ssl_certfile", "ssl_check_ho
 
 @dataclass(frozen=True)
 class Address:
+    """The parts of a Redis URL. As a string it shows only the host and port, so it is safe to log."""
+
     host: str  # the socket's path, if there is no port
     port: int | None
     database: int
@@ -23,7 +25,7 @@ class Address:
 
 
 def parse_url(url: str) -> Address:
-    """No error repeats a part of the URL: in a malformed one, any part could be the password."""
+    """Raises ConfigError without quoting the URL, since any part of a malformed one may be the password."""
     malformed = ConfigError(
         "The Redis URL must look like redis://user:password@host:port/0, with rediss:// for TLS, or "
         "unix:///path. Percent-encode the password's special characters."

@@ -6,7 +6,7 @@ in flight. Here replies are also handled as they arrive, in order, even if their
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, cast
 
 from hiredis import Reader, ReplyError, pack_command
@@ -18,8 +18,11 @@ from delphi_agent.errors import ConfigError, Unavailable
 Argument = str | bytes | int
 Command = tuple[Argument, ...]
 Then = Callable[[Any], Any]  # turns a reply into its call's result
+Send = Callable[[Command], Awaitable[Any]]  # sends a command on one particular socket
+FindEpoch = Callable[[Send, int], Awaitable[int]]  # see redis_epoch.py
 
-# Silence is counted in beats, not by the clock, so that a node that was itself stalled does not blame Redis.
+# A timeout is counted in timer beats, not by the clock. If this process stalls, only one beat passes, so
+# the stall is not mistaken for a silent Redis.
 BEAT_SECONDS = 0.25
 TIMEOUT_BEATS = 8
 TIMEOUT_SECONDS = BEAT_SECONDS * TIMEOUT_BEATS
@@ -29,7 +32,7 @@ _SILENT = f"no answer in {TIMEOUT_SECONDS:g} s"
 class Refused(Unavailable):
     """Redis answered with an error."""
 
-    reason = ""  # its first word, such as NOGROUP
+    reason = ""  # the error's first word, such as NOPERM
 
 
 class _Wire(asyncio.Protocol):
@@ -44,6 +47,7 @@ class _Wire(asyncio.Protocol):
         self._silent_beats = 0
         self._beating = False
         self.failure: str | None = None
+        self.epoch = 0  # of the server at the other end
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -91,7 +95,7 @@ class _Wire(asyncio.Protocol):
     def _refused(self, message: str) -> None:
         future, command, script, then = self._calls.popleft()
         reason = message.partition(" ")[0]
-        if reason == "NOSCRIPT" and script:  # it has not run, so this repeats no write
+        if reason == "NOSCRIPT" and script:  # the script has not run, so it is safe to send again
             self._write(future, ("EVAL", script.source, *command[2:]), None, then)
             return
         if not future.done():
@@ -128,9 +132,11 @@ class Connection:
         address: Address,
         scripts: Sequence[Script] = (),
         on_message: Callable[[bytes, bytes], None] | None = None,
+        find_epoch: FindEpoch | None = None,
     ) -> None:
         self._address = address
         self._scripts = scripts
+        self._find_epoch = find_epoch
         self._on_message = on_message
         self._wire: _Wire | None = None
         self._connecting: asyncio.Task[_Wire] | None = None
@@ -151,8 +157,14 @@ class Connection:
     async def run(
         self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], then: Then | None = None
     ) -> Any:
-        command = ("EVALSHA", script.sha, len(keys), *keys, *arguments)
-        return await (await self._connection()).send(command, script, then)
+        wire = await self._connection()
+        # The epoch is added only now, because connecting may have reached a server that has restarted.
+        epoch = (wire.epoch,) if script.takes_epoch else ()
+        return await wire.send(("EVALSHA", script.sha, len(keys), *keys, *arguments, *epoch), script, then)
+
+    async def refresh_epoch(self) -> None:
+        """Asks for the epoch again. It can change under an open connection, as when a replica is promoted."""
+        await self._learn_epoch(await self._connection())
 
     async def check_version(self) -> str:
         """The server's version. Raises ConfigError if it is too old."""
@@ -207,7 +219,16 @@ class Connection:
             if isinstance(reply, Exception):
                 wire.fail(str(reply))
                 raise reply
+        try:
+            await self._learn_epoch(wire)
+        except Exception as error:
+            wire.fail(str(error))
+            raise
         return wire
+
+    async def _learn_epoch(self, wire: _Wire) -> None:
+        if self._find_epoch:
+            wire.epoch = await self._find_epoch(wire.send, wire.epoch)
 
 
 def _scrub(address: Address, text: str) -> str:

@@ -5,11 +5,15 @@ clock in microseconds. The events of one batch have consecutive ticks.
 """
 
 from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
 
 from delphi_agent.coordination.base import SEQ_BITS, SEQ_MASK, Draft, Event, new_event
 
-_SEPARATOR = b"\0"  # JSON never holds a control character as it is
-_SAME_ENVELOPE = b"\1"
+Entry = Sequence[Any]  # from lua/read.lua: an id, the packed events, and whether a break comes before them
+
+_SEPARATOR = b"\0"  # safe, because JSON escapes control characters
+_SAME_ENVELOPE = b"\1"  # stands for the envelope of the event before
 
 
 def id_of(tick: int) -> int:
@@ -50,6 +54,23 @@ def unpack(packed: bytes, last_tick: int) -> list[Event]:
     return numbered(run_id.decode(), drafts, last_tick)
 
 
-def unpack_entry(entry: Sequence[bytes]) -> list[Event]:
+def unpack_entry(entry: Entry) -> list[Event]:
+    return unpack(entry[1], _last_tick(entry))
+
+
+def unbroken(entries: Sequence[Entry], start: int, ends_in_break: bool) -> Sequence[Entry]:
+    """Cuts the entries that were read from `start` so that they span no break.
+
+    If a break directly follows the event at `start`, that event is left out and the entries after the break
+    are returned. A reader that finds the event at its cursor missing knows that it may have lost some.
+    """
+    if entries and id_of(_last_tick(entries[0])) == start:
+        break_follows = entries[1][2] if len(entries) > 1 else ends_in_break
+        if break_follows:
+            entries = entries[1:]
+    return [*entries[:1], *takewhile(lambda entry: not entry[2], entries[1:])]
+
+
+def _last_tick(entry: Entry) -> int:
     ms, seq = entry[0].split(b"-")
-    return unpack(entry[1], int(ms) * 1000 + int(seq))
+    return int(ms) * 1000 + int(seq)

@@ -1,4 +1,8 @@
-"""The Lua scripts in lua/, each put together with the limits and the shared parts that it names."""
+"""The Lua scripts in lua/.
+
+A script whose first line is "-- uses: a b" gets a.lua and b.lua put in front of it. Every script gets the
+constants below.
+"""
 
 import re
 from hashlib import sha1
@@ -17,8 +21,15 @@ local PAGE_BYTES, LINE_AGE_MS = {limits.PAGE_BYTES}, '{limits.LINE_AGE_MS}'
 
 
 class Script(NamedTuple):
+    """A script's text, and the digest by which Redis knows it."""
+
     sha: str
     source: str
+    takes_epoch: bool  # the connection adds the server's epoch as the last argument
+
+    @classmethod
+    def of(cls, source: str, takes_epoch: bool = False) -> "Script":
+        return cls(sha1(source.encode(), usedforsecurity=False).hexdigest(), source, takes_epoch)
 
 
 def _text(name: str) -> str:
@@ -28,8 +39,8 @@ def _text(name: str) -> str:
 def _load(name: str) -> Script:
     body = _text(name)
     uses = re.match("-- uses: (.*)", body)
-    source = "".join([_CONSTANTS, *map(_text, uses[1].split() if uses else []), body])
-    return Script(sha1(source.encode(), usedforsecurity=False).hexdigest(), source)
+    parts = uses[1].split() if uses else []
+    return Script.of("".join([_CONSTANTS, *map(_text, parts), body]), takes_epoch="head" in parts)
 
 
 ACQUIRE = _load("acquire")
@@ -41,5 +52,6 @@ FINISH = _load("finish")
 READ = _load("read")
 THROTTLE = _load("throttle")
 REGISTER = _load("register")
+AGREE_ON_EPOCH = _load("agree_on_epoch")
 JOIN_LINE = _load("join_line")
 FRONT_OF_LINE = _load("front_of_line")

@@ -1,4 +1,6 @@
--- uses: clock leases logs
+-- uses: clock leases head
+-- Returns {'busy'}, {'full'}, or {'taken', the fencing token, the epoch, the log's last tick}.
+-- `earlier` is the value that the lease has if the caller holds it already.
 local lease, fencing, stream, head_key = unpack(KEYS) -- the last two only if the holder will write a log
 local earlier, claim, pool, ttl_ms, floor, slots, cursor, line, name = unpack(ARGV)
 
@@ -18,18 +20,18 @@ if pool ~= '' then
   redis.call('ZREM', line, name)
 end
 
--- The clock keeps tokens rising when the counter is lost, and the counter when the clock falls back.
+-- Tokens must always rise. The clock ensures that if the counter is lost, and the counter if the clock is set back.
 local token = math.max(now, floor + 1, (redis.call('GET', fencing) or 0) + 1)
 redis.call('SET', fencing, digits(token), 'PX', LOG_AGE_MS)
 redis.call('SET', lease, digits(token) .. ' ' .. claim, 'PX', ttl_ms)
 hold_slot(pool, lease, ttl_ms)
 
-if not stream then return {'taken', token, 0} end
-local last, highest, size, expiry_set = read_head(redis.call('GET', head_key))
-local lost = last > 0 and redis.call('EXISTS', stream) == 0
+if not stream then return {'taken', token, epoch, 0} end
+local last, highest, size, expiry_set, written_in = read_head(redis.call('GET', head_key))
+local lost = last > 0 and redis.call('EXISTS', stream) == 0 -- Redis evicted the stream but kept its head
 if lost then last = 0 end
 if lost or tonumber(cursor) > highest then -- new ids must lie above those that the holder has seen
-  local head = struct.pack(HEAD, last, math.max(highest, cursor), size, expiry_set)
+  local head = struct.pack(HEAD, last, math.max(highest, cursor), size, expiry_set, written_in)
   redis.call('SET', head_key, head, 'PX', LOG_AGE_MS)
 end
-return {'taken', token, last}
+return {'taken', token, epoch, last}

@@ -1,4 +1,6 @@
--- uses: clock leases logs
+-- uses: clock leases head logs
+-- Appends an event about a queued run. Returns the tick before it and its own tick, or -1 twice if the run has
+-- started or ended.
 local lease, ending, stream, head_key = unpack(KEYS)
 local origin, run_id, count, packed = unpack(ARGV)
 

@@ -1,4 +1,4 @@
--- uses: clock leases logs
+-- uses: clock leases head logs
 -- Appends a run's last events, once, and frees its lease. Returns the tick before the events (-1 for a repeat)
 -- and their last tick. The pool's name follows if a slot was freed for which somebody is in line.
 local lease, ending, stream, head_key = unpack(KEYS)

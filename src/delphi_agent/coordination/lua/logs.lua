@@ -1,14 +1,10 @@
--- A log is a stream with one entry for each batch of events, and a head that saves asking the stream.
--- Events are numbered in ticks (see redis_events.py), and an entry has the id of its last event.
--- The head holds: the last tick, or 0 in an empty log; the highest tick so far; the size; when the expiry was set.
-local HEAD = '<dddd'
+-- Writing to a log. The stream has one entry for each batch of events, under the id of the batch's last event.
+--
+-- If the log was last written in another epoch, Redis may have lost the events that followed. That place is
+-- called a break, and the first entry after it gets the extra field 'break' for readers to find.
+local AFTER_BREAK = 1 -- given as the tick before such an entry. No reader's cursor is 1, while it may be 0
 local ENTRY_OVERHEAD = 32
-local EXPIRY_SET_EVERY = 10000000
-
-local function read_head(value)
-  if not value then return 0, 0, 0, 0 end
-  return struct.unpack(HEAD, value)
-end
+local EXPIRY_SET_EVERY = 10000000 -- microseconds; setting it on every append would cost a call
 
 local function entry_id(tick)
   local seq = tick % 1000
@@ -33,7 +29,7 @@ end
 -- Appends `count` packed events, unless the log ends before `cursor`. They are published if `origin` is given.
 -- Returns the tick before them, their last tick and the new head.
 local function write(stream, head_key, head, cursor, count, packed, origin)
-  local previous, highest, size, expiry_set = read_head(head)
+  local previous, highest, size, expiry_set, written_in = read_head(head)
   if previous < cursor then return end
   if count == 0 then return previous, previous, head end
 
@@ -42,12 +38,21 @@ local function write(stream, head_key, head, cursor, count, packed, origin)
     last = highest + count
     id = entry_id(last)
   end
-  if previous > 0 and not redis.call('XADD', stream, 'NOMKSTREAM', id, FORMAT, packed) then
-    if cursor > 0 then return end
-    previous = 0 -- the stream was evicted without its head
+  if previous > 0 then
+    local added
+    if written_in == epoch then
+      added = redis.call('XADD', stream, 'NOMKSTREAM', id, FORMAT, packed)
+    else
+      added = redis.call('XADD', stream, 'NOMKSTREAM', id, FORMAT, packed, 'break', '')
+      previous = AFTER_BREAK
+    end
+    if not added then -- Redis evicted the stream but kept its head
+      if cursor > 0 then return end
+      previous = 0
+    end
   end
   if previous == 0 then
-    redis.call('DEL', stream) -- or the head without its stream
+    redis.call('DEL', stream) -- in case Redis evicted the head but kept the stream
     redis.call('XADD', stream, id, FORMAT, packed)
     size, expiry_set = 0, 0
   end
@@ -55,10 +60,10 @@ local function write(stream, head_key, head, cursor, count, packed, origin)
   if size > LOG_BYTES then size = trim(stream, size, id) end
 
   if now - expiry_set < EXPIRY_SET_EVERY then
-    head = struct.pack(HEAD, last, last, size, expiry_set)
+    head = struct.pack(HEAD, last, last, size, expiry_set, epoch)
     redis.call('SETRANGE', head_key, '0', head) -- keeps the expiry
   else
-    head = struct.pack(HEAD, last, last, size, now)
+    head = struct.pack(HEAD, last, last, size, now, epoch)
     redis.call('SET', head_key, head, 'PX', LOG_AGE_MS)
     redis.call('PEXPIRE', stream, LOG_AGE_MS)
   end
