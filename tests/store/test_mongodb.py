@@ -9,7 +9,7 @@ from pymongo import ReadPreference
 
 from delphi_agent.errors import ConfigError, TooLarge, Unavailable
 from delphi_agent.store import mongodb
-from delphi_agent.store.base import Write
+from delphi_agent.store.base import Due, Write
 from delphi_agent.store.mongodb import MongoStore
 from delphi_agent.tasks import cancel_all
 from tests.store.samples import a_run, a_session, a_state, an_audit_row, an_entry
@@ -82,12 +82,12 @@ async def test_a_wrong_password_is_named_but_not_shown(mongodb_uri, opened):
     assert PASSWORD not in "".join(traceback.format_exception(refusal.value))
 
 
-@pytest.mark.parametrize(("collection", "found"), [("meta", "2"), ("sessions", "unknown")])
+@pytest.mark.parametrize(("collection", "found"), [("meta", "3"), ("sessions", "unknown")])
 async def test_another_format_is_refused_and_left_alone(
     mongodb_uri, empty_database, opened, collection, found
 ):
-    empty_database[collection].insert_one({"_id": "store", "format": 2})
-    with pytest.raises(ConfigError, match=f"has store format {found}, and this version reads format 1"):
+    empty_database[collection].insert_one({"_id": "store", "format": 3})
+    with pytest.raises(ConfigError, match=f"has store format {found}, and this version reads format 2"):
         await opened(MongoStore(f"{mongodb_uri}/{empty_database.name}"))
     assert empty_database.list_collection_names() == [collection]
 
@@ -113,7 +113,7 @@ async def test_an_outage_is_reported_and_passes(link, database, opened, monkeypa
             store.ping(),
             store.commit(Write(session, entries=[an_entry(1)])),
             store.session("acme", "s"),
-            store.due(0),
+            store.due(0, None, 9),
             store.usage("acme", "2026-01-01", "2026-12-31"),
         ]
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
@@ -128,14 +128,15 @@ async def test_a_page_reads_only_its_own_documents(store, database):
     sessions = [
         a_session(f"s{n}", updated_at=n, user_id=f"user-{n % 3}", project_key=f"p{n % 4}") for n in range(24)
     ]
+    for session in sessions:
+        session.files_changed_at = session.updated_at
     first = sessions[0]
-    first.active = a_state()
     await asyncio.gather(*(store.commit(Write(session)) for session in sessions))
     entries, runs = [an_entry(n) for n in range(9)], [a_run(first, f"run-{n}") for n in range(9)]
     await store.commit(Write(first, entries, runs, audit=[an_audit_row(f"a{n}", n) for n in range(9)]))
 
     database.command("profile", 2)
-    await store.due(0)
+    await store.latest_in_project("acme", "user-1", "p1")
     for user, project in [(None, None), ("user-1", None), (None, "p1")]:
         await store.sessions("acme", user, project, (12, "s12"), 2)
     await store.entries(first.key, 5, 2)
@@ -148,3 +149,16 @@ async def test_a_page_reads_only_its_own_documents(store, database):
     for query in queries:
         assert query["docsExamined"] <= query["nreturned"] + 1, query["command"]
         assert "hasSortStage" not in query, query["command"]
+
+
+async def test_due_reads_only_its_page_of_an_index(store, database):
+    sessions = [a_session(f"s{n:02}", tenant="ab"[n % 2], active=a_state()) for n in range(60)]
+    await asyncio.gather(*(store.commit(Write(session)) for session in sessions))
+    database.command("profile", 2)
+    for after in (None, Due(0, "a", "s56", 1), Due(0, "b", "s41", 1)):
+        await store.due(9, after, 3)
+    database.command("profile", 0)
+    queries = list(database.system.profile.find({"op": "query"}))
+    database.system.profile.drop()
+    assert [(query["nreturned"], query["docsExamined"]) for query in queries] == [(3, 0)] * 3
+    assert max(query["keysExamined"] for query in queries) < 10

@@ -12,7 +12,7 @@ import pytest
 
 from delphi_agent.errors import ConfigError, Unavailable
 from delphi_agent.store import sqlite_file
-from delphi_agent.store.base import Write
+from delphi_agent.store.base import Due, Write
 from delphi_agent.store.sqlite import SqliteStore
 from tests.store.samples import a_receipt, a_run, a_session, an_audit_row, an_entry
 
@@ -80,8 +80,8 @@ async def test_processes_make_one_file_together_and_lose_no_update(path, opened)
 
 
 async def test_a_newer_format_is_refused(outsider, path):
-    outsider.execute("PRAGMA user_version = 2")
-    with pytest.raises(ConfigError, match="has store format 2, and this version reads format 1"):
+    outsider.execute("PRAGMA user_version = 3")
+    with pytest.raises(ConfigError, match="has store format 3, and this version reads format 2"):
         await SqliteStore(path).open()
 
 
@@ -173,10 +173,12 @@ async def test_queries_use_indexes_and_never_sort(store, outsider):
     session = a_session()
     await store.commit(Write(session, new_runs=[a_run(session)], audit=[an_audit_row("a")]))
     queries = []
+    store._points.db.set_trace_callback(queries.append)
     store._pages.db.set_trace_callback(queries.append)
     store._reports.db.set_trace_callback(queries.append)
     expected = [
-        (store.due(0), "sessions_due"),
+        (store.due(9, Due(0, "acme", "s", 1), 9), "COVERING INDEX sessions_due ((wake_at,namespace,id)>"),
+        (store.latest_in_project("acme", "user-1", "p"), "sessions_with_files"),
         (store.sessions("acme", None, None, (5, "s"), 9), "sessions_of_tenant"),
         (store.sessions("acme", "user-1", None, None, 9), "sessions_of_user"),
         (store.sessions("acme", None, "p", None, 9), "sessions_of_project"),

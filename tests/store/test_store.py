@@ -5,10 +5,11 @@ import random
 
 import pytest
 
+from delphi_agent.data import now_ms
 from delphi_agent.errors import Conflict
 from delphi_agent.llm.messages import AssistantMessage, ToolCall, UserMessage
 from delphi_agent.store.base import Due, Write
-from delphi_agent.store.records import ApiKey, Options, UsageRow
+from delphi_agent.store.records import ApiKey, Options, Steer, Tombstone, UsageRow
 from tests.store.samples import a_receipt, a_run, a_session, a_state, an_audit_row, an_entry
 
 DAY = "2026-01-01"
@@ -55,6 +56,27 @@ async def test_a_stale_commit_loses_but_its_audit_and_usage_count(store):
     assert await store.session("acme", "s") == session
     assert ids(await store.audit("acme", 0, 10, None, 10)) == ["a"]
     assert await store.usage("acme", DAY, DAY) == [usage]
+
+
+async def test_rows_that_report_a_change_are_stored_only_with_it(store):
+    def reporting(session, name):
+        usage = UsageRow(tenant="acme", date=DAY, model=name, requests=1)
+        return Write(session, audit_if_stored=[an_audit_row(name)], usage_if_stored=[usage])
+
+    assert await store.commit(reporting(a_session(), "winner"))
+    assert not await store.commit(reporting(a_session(), "loser"))
+    assert ids(await store.audit("acme", 0, 10, None, 10)) == ["winner"]
+    assert [row.model for row in await store.usage("acme", DAY, DAY, ["model"])] == ["winner"]
+
+
+async def test_a_running_total_that_comes_twice_or_late_counts_once(store):
+    def total(tokens, tally="a"):
+        return UsageRow(tenant="acme", date=DAY, tally=tally, input_tokens=tokens, cost=tokens / 4)
+
+    for tokens in (1000, 3000, 3000, 2000):
+        await store.commit(Write(usage=[total(tokens)]))
+    await asyncio.gather(*(store.commit(Write(usage=[total(5, "b")])) for _ in range(4)))
+    assert await store.usage("acme", DAY, DAY) == [total(3005, "")]
 
 
 async def test_the_session_is_encoded_before_the_first_await(store):
@@ -162,7 +184,7 @@ async def test_listing_pages_through_ties_under_each_filter(store):
     ]
     await asyncio.gather(*(store.commit(Write(session)) for session in sessions))
     for session in sessions:
-        session.updated_at, session.deleted = pick([1, 2, 3]), pick([False] * 5 + [True])
+        session.updated_at, session.state = pick([1, 2, 3]), pick(["ready"] * 9 + ["creating", "deleted"])
     await asyncio.gather(*(store.commit(Write(session)) for session in sessions))
     sessions.sort(key=lambda session: (session.updated_at, session.id), reverse=True)
 
@@ -176,34 +198,75 @@ async def test_listing_pages_through_ties_under_each_filter(store):
             s
             for s in sessions
             if s.tenant == "acme"
-            and not s.deleted
+            and s.state == "ready"
             and user in (None, s.user_id)
             and project in (None, s.project_key)
         ]
         assert listed == expected != []
 
 
+async def test_the_latest_in_a_project_is_the_one_whose_files_changed_last(store):
+    others = [
+        a_session("only-talked", files_changed_at=1, updated_at=99),
+        a_session("same-files-but-older", files_changed_at=5, updated_at=5),
+        a_session("no-files", updated_at=99),
+        a_session("deleted", files_changed_at=9, state="deleted"),
+        a_session("half-made", files_changed_at=9, state="creating"),
+        a_session("another-user", files_changed_at=9, user_id="user-2"),
+        a_session("another-tenant", files_changed_at=9, tenant="other"),
+    ]
+    latest = a_session("latest", files_changed_at=5, updated_at=6)
+    for session in (latest, *others):
+        session.project_key = "p"
+        await store.commit(Write(session))
+    await store.commit(Write(a_session("empty", project_key="q")))
+    assert await store.latest_in_project("acme", "user-1", "p") == latest
+    assert await store.latest_in_project("acme", "user-1", "q") is None
+
+    others[0].files_changed_at = 7
+    await store.commit(Write(others[0]))
+    assert await store.latest_in_project("acme", "user-1", "p") == others[0]
+
+
 async def test_due_follows_the_session(store):
     session = a_session()
     await store.commit(Write(session))
-    assert await store.due(HUGE) == []
+    assert await store.due(HUGE, None, 9) == []
     session.active = a_state()
     await store.commit(Write(session))
     await store.commit(Write(session))
-    assert await store.due(0) == [Due("acme", "s", 3)]
+    assert await store.due(0, None, 9) == [Due(0, "acme", "s", 3)]
     session.active = a_state(status="WAITING", waits_until=100)
     await store.commit(Write(session))
-    assert (await store.due(99), await store.due(100)) == ([], [Due("acme", "s", 4)])
+    assert await store.due(99, None, 9) == []
+    assert await store.due(100, None, 9) == [Due(100, "acme", "s", 4)]
     session.active = None
     await store.commit(Write(session))
-    assert await store.due(HUGE) == []
+    assert await store.due(HUGE, None, 9) == []
+
+
+async def test_due_pages_through_ties(store):
+    pick = random.Random(1).choice
+    sessions = [
+        a_session(f"s{n}", tenant=pick("abc"), queue=[a_state(status="QUEUED", ready_at=pick([0, 1, 2, 3]))])
+        for n in range(40)
+    ]
+    await asyncio.gather(*(store.commit(Write(session)) for session in sessions))
+    listed = []
+    while page := await store.due(2, listed[-1] if listed else None, 3):
+        assert len(page) <= 3
+        listed += page
+    assert listed == sorted(Due(s.wake_at, s.tenant, s.id, 1) for s in sessions if s.wake_at <= 2)
+    assert await store.due(1, Due(2, "", "", 1), 9) == []
+    assert await store.due(2, None, 0) == []
 
 
 @pytest.mark.parametrize("text", ["a\0b", "$where", "'; DROP TABLE sessions; --", 'a.b\n\r\u2028"\\ 🙂'])
 async def test_any_text_is_only_text(store, text):
     awkward = {text: text, "$set": {"$gt": ""}, "": [HUGE, -HUGE, 0.1, None]}
     session = a_session(text, tenant=text, user_id=text, project_key=text, options=Options(name=text))
-    session.active, session.steers = a_state(output=awkward), [UserMessage.of(text)]
+    session.active, session.files_changed_at = a_state(output=awkward), 1
+    session.steers = [Steer(id=text, user_id=text, created_at=1, order=1, message=UserMessage.of(text))]
     entry = an_entry(1)
     entry.message = AssistantMessage(content=[ToolCall(id=text, name=text, arguments=awkward)])
     audit = an_audit_row(text, tenant=text, details=awkward)
@@ -213,7 +276,9 @@ async def test_any_text_is_only_text(store, text):
     assert await store.session(text, text) == session
     assert await store.session(text, text[:1]) is None
     assert await store.sessions(text, text, text, (HUGE, text), 9) == [session]
-    assert await store.due(0) == [Due(text, text, 1)]
+    assert await store.latest_in_project(text, text, text) == session
+    assert await store.due(0, None, 9) == [Due(0, text, text, 1)]
+    assert await store.due(0, Due(0, text, text, 1), 9) == []
     assert await store.entries(session.key, 1, 9) == [entry]
     assert await store.audit(text, -HUGE, HUGE, None, 9) == [audit]
     assert await store.usage(text, DAY, DAY, ["user_id", "model"]) == [usage]
@@ -223,7 +288,7 @@ async def test_any_text_is_only_text(store, text):
 
 async def test_a_bad_write_fails_alone_and_leaves_its_session_as_it_was(store):
     sessions = [a_session(f"s{n}") for n in range(4)]
-    writes = [Write(session, usage=[UsageRow(tenant="acme", date=DAY, requests=1)]) for session in sessions]
+    writes = [Write(s, usage=[UsageRow(tenant="acme", date=DAY, tally=s.id, requests=1)]) for s in sessions]
     writes[1].usage[0].requests = HUGE
     sessions[2].head = "\ud800"
     first, overflow, surrogate, last = await asyncio.gather(
@@ -256,6 +321,18 @@ async def test_the_first_receipt_stands_until_it_expires_or_is_dropped(store):
     assert (await store.keep_receipt(a_receipt("late"))).request_id == "fresh"
 
 
+async def test_the_latest_tombstone_stands_until_it_expires(store):
+    def tombstone(deleted_at, key="k", lasts=60_000):
+        return Tombstone(key=key, deleted_at=deleted_at, expires_at=now_ms() + lasts)
+
+    assert await store.tombstone("k") is None
+    latest = tombstone(3)
+    for each in (tombstone(1), latest, tombstone(2), tombstone(1, "expired", lasts=-1)):
+        await store.put_tombstone(each)
+    assert await store.tombstone("k") == latest
+    assert await store.tombstone("expired") is None
+
+
 async def test_audit_is_ordered_by_time_then_id_within_its_range(store):
     times = {"e": 1, "a": 2, "b": 2, "f": 2, "c": 3, "d": 4}
     rows = [an_audit_row(id, timestamp) for id, timestamp in times.items()]
@@ -276,7 +353,8 @@ async def test_usage_adds_up_and_groups_in_the_order_asked(store):
 
     rows = [row(DAY, "u1", "m2"), row(DAY, "u2", "m1"), row("2026-01-02", "u1", "m1")]
     rows += [row("2026-01-03"), row(tenant="other")]
-    await asyncio.gather(*(store.commit(Write(usage=rows)) for _ in range(4)))
+    tallies = [[each.model_copy(update={"tally": tally}) for each in rows] for tally in "abcd"]
+    await asyncio.gather(*(store.commit(Write(usage=totals)) for totals in tallies))
     assert await store.usage("acme", DAY, "2026-01-02") == [row(times=8), row("2026-01-02", times=4)]
     assert await store.usage("acme", DAY, DAY, ["model"]) == [row(DAY, "", "m1", 4), row(DAY, "", "m2", 4)]
     both = [row(DAY, "u1", "m2", 4), row(DAY, "u2", "m1", 4)]

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Literal
 
-from delphi_agent.app import make_store
+from delphi_agent.backends import make_store
 from delphi_agent.catalog.discovery import find_skills
 from delphi_agent.catalog.documents import Problem
 from delphi_agent.catalog.resources import find_resources
@@ -105,7 +105,7 @@ async def _store(settings: Settings) -> Findings:
     if settings.mongodb_uri:
         store = make_store(settings)
         try:
-            await store.due(0)  # unlike a ping, a query needs the right to read
+            await store.due(0, None, 1)  # unlike a ping, a query needs the right to read
         except Unavailable as error:
             raise ConfigError(f"{error} Check MONGODB_URI, and that the server is up.") from None
         finally:

@@ -56,7 +56,7 @@ def revoke(key_id: str, data_dir: DataDir = None, config: Config = None) -> None
 
 
 def _with_store(data_dir: Path | None, config: Path | None, use: Callable[["Store"], Awaitable[T]]) -> T:
-    from delphi_agent.app import make_store
+    from delphi_agent.backends import make_store
     from delphi_agent.settings.load import load_settings
 
     async def run() -> T:

@@ -74,7 +74,7 @@ class Store(Protocol):
         """The user's ready session with the highest (files_changed_at, updated_at), of those with files."""
 
     async def due(self, now: int, after: Due | None, limit: int) -> list[Due]:
-        """Sessions with wake_at <= now, by (wake_at, tenant, id), from above `after`. Every node polls this."""
+        """Those with wake_at <= now, by (wake_at, tenant, id), from above `after`. Every node polls this."""
 
     async def purge(self, session: Session) -> None:
         """Removes the entries and runs under the session's key, and last the session if it has that key."""
@@ -93,9 +93,10 @@ class Store(Protocol):
     async def drop_receipt(self, key: str) -> None: ...
 
     async def put_tombstone(self, tombstone: Tombstone) -> None:
-        """Replaces the one with the same key. Expired ones are removed in time."""
+        """Replaces the one with the same key, unless that is of a later deletion. Expired ones go in time."""
 
-    async def tombstone(self, key: str) -> Tombstone | None: ...
+    async def tombstone(self, key: str) -> Tombstone | None:
+        """None if there is none, or if it has expired."""
 
     async def audit(
         self, tenant: str, start: int, end: int, before: str | None, limit: int

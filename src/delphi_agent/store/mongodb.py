@@ -1,22 +1,28 @@
-"""The store in MongoDB, standalone or a replica set. It uses no transactions."""
+"""The store in MongoDB, standalone or a replica set. It uses no transactions.
+
+A write that timed out may still be carried out, even after the writes that followed it. So every write here
+is safe to repeat and to land late: it inserts if absent, compares a version, or keeps the larger value.
+Updates name their fields, so that a field that a newer version added keeps its value.
+"""
 
 import asyncio
 import secrets
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, Literal
 
 import pymongo
 from pymongo import AsyncMongoClient, IndexModel, ReadPreference, UpdateOne, WriteConcern
+from pymongo.asynchronous.database import AsyncDatabase
 from pymongo.errors import ConfigurationError, DocumentTooLarge, DuplicateKeyError, PyMongoError
 from pymongo.read_concern import ReadConcern
 
 from delphi_agent.data import now_ms
 from delphi_agent.errors import ConfigError, Conflict, TooLarge, Unavailable
 from delphi_agent.store.base import Due, Write
-from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, UsageRow
+from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, Tombstone, UsageRow
 from delphi_agent.store.rows import (
     COUNTS,
     FORMAT,
@@ -41,19 +47,26 @@ DENIED = ("AuthenticationFailed", "Unauthorized")
 INDEXES = {
     "sessions": [
         IndexModel(["namespace", "id"], unique=True),
-        IndexModel(["due"], partialFilterExpression={"due": {"$exists": True}}),
+        IndexModel(
+            ["wake_at", "namespace", "id", "version"], partialFilterExpression={"wake_at": {"$exists": True}}
+        ),
         IndexModel(["namespace", "updated_at", "id"]),
         IndexModel(["namespace", "user_id", "updated_at", "id"]),
         IndexModel(
             ["namespace", "project_key", "updated_at", "id"],
             partialFilterExpression={"project_key": {"$exists": True}},
         ),
+        IndexModel(
+            ["namespace", "user_id", "project_key", "files_changed_at", "updated_at", "id"],
+            partialFilterExpression={"project_key": {"$exists": True}, "files_changed_at": {"$exists": True}},
+        ),
     ],
     "entries": [IndexModel(["session_key", "seq", "id"], unique=True)],
     "runs": [IndexModel(["session_key", "_id"])],
     "receipts": [IndexModel(["expires_at"], expireAfterSeconds=0)],
+    "tombstones": [IndexModel(["expires_at"], expireAfterSeconds=0)],
     "audit_logs": [IndexModel(["namespace", "timestamp", "_id"])],
-    "usage_metrics": [IndexModel(["namespace", "date", "user_id", "model"], unique=True)],
+    "usage_metrics": [IndexModel(["namespace", "date", "user_id", "model", "tally"], unique=True)],
     "api_keys": [IndexModel(["hash"], unique=True)],
 }
 
@@ -91,7 +104,50 @@ def date(ms: int) -> datetime:
     return datetime.fromtimestamp(ms / 1000, UTC)
 
 
+def set_unless(keep: Document, fields: Document) -> list[Document]:
+    """An update that sets the fields, unless the stored document meets the condition `keep`."""
+    return [
+        {"$set": {name: {"$cond": [keep, f"${name}", {"$literal": new}]} for name, new in fields.items()}}
+    ]
+
+
+def ledger_updates(audit: Sequence[AuditRow], usage: Sequence[UsageRow]) -> dict[str, list[UpdateOne]]:
+    audit_updates = [
+        upsert(
+            {"_id": a.id},
+            "$setOnInsert",
+            {"namespace": a.tenant, "timestamp": a.timestamp, "body": fitting(a.model_dump_json())},
+        )
+        for a in audit
+    ]
+    usage_updates = [
+        upsert(
+            {"namespace": u.tenant, "date": u.date, "user_id": u.user_id, "model": u.model, "tally": u.tally},
+            "$max",
+            {count: getattr(u, count) for count in COUNTS},
+        )
+        for u in usage
+    ]
+    return {"audit_logs": audit_updates, "usage_metrics": usage_updates}
+
+
+async def write_side_by_side(db: AsyncDatabase[Document], parts: dict[str, list[UpdateOne]]) -> None:
+    """Writes to several collections at once. It waits for all of them, even if one fails."""
+
+    async def write(collection: str, updates: list[UpdateOne]) -> None:
+        async for some in slices(updates):
+            with reaching():
+                await db[collection].bulk_write(some)
+
+    writes = (write(collection, updates) for collection, updates in parts.items() if updates)
+    for outcome in await asyncio.gather(*writes, return_exceptions=True):
+        if outcome:
+            raise outcome
+
+
 class MongoStore:
+    """The Store in MongoDB. A commit counts from the moment that its session is written."""
+
     name = "mongodb"
     id: str
 
@@ -110,6 +166,8 @@ class MongoStore:
                 "MONGODB_URI is not valid. Its form is mongodb://user:password@host:port/database?options, "
                 "with the user and password percent-encoded, and any files that it names must exist."
             ) from None
+        # For rows that the ledger sends again: a commit need not wait for a second flush of the journal.
+        self._unjournaled = self._db.with_options(write_concern=WriteConcern(1, j=False))
 
     async def open(self) -> None:
         try:
@@ -146,25 +204,24 @@ class MongoStore:
             await self._db.command("ping")
 
     async def commit(self, write: Write) -> bool:
-        """Two round trips at most: the other parts side by side, and then the session that refers to them."""
+        """Writes what the session refers to, then the session, then the rows that report the change."""
         session = write.session
         row = next_row(session) if session else None
         if row:
             fitting(row.body)
-        parts = await self._parts(write)
-        writes = (self._write(collection, updates) for collection, updates in parts.items() if updates)
-        for outcome in await asyncio.gather(*writes, return_exceptions=True):
-            if outcome:
-                raise outcome
-        if not (session and row):
-            return True
-        if await self._compare_and_set(row):
+        reports = ledger_updates(write.audit_if_stored, write.usage_if_stored)
+        await write_side_by_side(self._db, await self._parts(write))
+        if session and row:
+            if not await self._compare_and_set(row):
+                # Under a key that no session has, nothing would ever remove what was just written.
+                if (write.entries or write.new_runs) and not await self._has_session(row.key):
+                    await self._drop_children(row.key)
+                return False
             session.version = row.version
-            return True
-        # Under a key that no session has, nothing would ever remove what was just written.
-        if (write.entries or write.new_runs) and not await self._has_session(row.key):
-            await self._drop_children(row.key)
-        return False
+        if any(reports.values()):
+            with suppress(Unavailable):
+                await write_side_by_side(self._unjournaled, reports)
+        return True
 
     @staticmethod
     async def _parts(write: Write) -> dict[str, list[UpdateOne]]:
@@ -196,38 +253,19 @@ class MongoStore:
             )
             for r in write.ended_runs
         ]
-        audit = [
-            upsert(
-                {"_id": a.id},
-                "$setOnInsert",
-                {"namespace": a.tenant, "timestamp": a.timestamp, "body": fitting(a.model_dump_json())},
-            )
-            for a in write.audit
-        ]
-        usage = [
-            upsert(
-                {"namespace": u.tenant, "date": u.date, "user_id": u.user_id, "model": u.model},
-                "$inc",
-                {count: getattr(u, count) for count in COUNTS},
-            )
-            for u in write.usage
-        ]
-        return {"entries": entries, "runs": runs, "audit_logs": audit, "usage_metrics": usage}
-
-    async def _write(self, collection: str, updates: list[UpdateOne]) -> None:
-        async for some in slices(updates):
-            with reaching():
-                await self._db[collection].bulk_write(some)
+        return {"entries": entries, "runs": runs, **ledger_updates(write.audit, write.usage)}
 
     async def _compare_and_set(self, row: SessionRow) -> bool:
-        document = {name: value for name, value in row._asdict().items() if value is not None}
-        document["_id"] = document.pop("key")
+        fields = {name: value for name, value in row._asdict().items() if value is not None and name != "key"}
         with reaching():
             if row.version > 1:
                 read = {"_id": row.key, "version": row.version - 1}
-                return (await self._db.sessions.replace_one(read, document)).matched_count == 1
+                # A field without a value is left out, which keeps the session out of the partial indexes.
+                absent = {name: "" for name, value in row._asdict().items() if value is None}
+                update = {"$set": fields, "$unset": absent} if absent else {"$set": fields}
+                return (await self._db.sessions.update_one(read, update)).matched_count == 1
             try:
-                await self._db.sessions.insert_one(document)
+                await self._db.sessions.insert_one({"_id": row.key, **fields})
             except DuplicateKeyError:
                 return False
             return True
@@ -265,16 +303,36 @@ class MongoStore:
         before: tuple[int, str] | None,
         limit: int,
     ) -> list[Session]:
-        wanted = {"namespace": tenant, "user_id": user, "project_key": project, "deleted": False}
+        wanted = {"namespace": tenant, "user_id": user, "project_key": project, "state": "ready"}
         where: Document = {name: value for name, value in wanted.items() if value is not None}
         if before:
             where |= below("updated_at", before[0], "id", before[1])
         return await self._page(Session, "sessions", where, ["updated_at", "id"], limit)
 
-    async def due(self, now: int) -> list[Due]:
+    async def latest_in_project(self, tenant: str, user: str, project: str) -> Session | None:
+        where: Document = {"namespace": tenant, "user_id": user, "project_key": project, "state": "ready"}
+        where["files_changed_at"] = {"$exists": True}
+        found = await self._page(Session, "sessions", where, ["files_changed_at", "updated_at", "id"], 1)
+        return found[0] if found else None
+
+    async def due(self, now: int, after: Due | None, limit: int) -> list[Due]:
+        if limit <= 0:
+            return []
+        where: Document = {"wake_at": {"$lte": int64(now)}}
+        if after:
+            # Three ranges of the index, so that a page does not walk over the sessions before it.
+            ranges = [
+                {"wake_at": after.wake_at, "namespace": after.tenant, "id": {"$gt": after.session_id}},
+                {"wake_at": after.wake_at, "namespace": {"$gt": after.tenant}},
+            ]
+            later = {"wake_at": {"$gt": after.wake_at, "$lte": int64(now)}}
+            where = {"$or": [*ranges, later]} if after.wake_at <= now else later
+        fields = ("wake_at", "namespace", "id", "version")
+        only_indexed = {"_id": False} | dict.fromkeys(fields, True)
+        sort = [(field, pymongo.ASCENDING) for field in fields[:3]]
         with reaching():
-            found = self._db.sessions.find({"due": {"$lte": int64(now)}}, ["namespace", "id", "version"])
-            return [Due(each["namespace"], each["id"], each["version"]) for each in await found.to_list()]
+            found = await self._db.sessions.find(where, only_indexed, sort=sort, limit=int64(limit)).to_list()
+        return [Due(*(each[field] for field in fields)) for each in found]
 
     async def purge(self, session: Session) -> None:
         await self._drop_children(session.key)
@@ -318,17 +376,31 @@ class MongoStore:
         document = {"expires_at": date(receipt.expires_at), "body": receipt.model_dump_json()}
         # MongoDB deletes expired receipts only once a minute, so one may still be there.
         stands = {"$gt": ["$expires_at", date(now_ms())]}
-        choice = {name: {"$cond": [stands, f"${name}", {"$literal": new}]} for name, new in document.items()}
         with reaching():
             kept = await self._db.receipts.find_one_and_update(
-                {"_id": receipt.key}, [{"$set": choice}], upsert=True, return_document=True
+                {"_id": receipt.key}, set_unless(stands, document), upsert=True, return_document=True
             )
         assert kept  # an upsert returns its document
         return Receipt.model_validate_json(kept["body"])
 
     async def drop_receipt(self, key: str) -> None:
         with reaching():
-            await self._db.receipts.delete_one({"_id": key})
+            # The delete names the receipt that is there now. If it lands late, it spares a newer one.
+            if found := await self._db.receipts.find_one({"_id": key}, {"body": 1}):
+                await self._db.receipts.delete_one(found)
+
+    async def put_tombstone(self, tombstone: Tombstone) -> None:
+        document = {
+            "deleted_at": tombstone.deleted_at,
+            "expires_at": date(tombstone.expires_at),
+            "body": tombstone.model_dump_json(),
+        }
+        update = set_unless({"$gt": ["$deleted_at", tombstone.deleted_at]}, document)
+        with reaching():
+            await self._db.tombstones.update_one({"_id": tombstone.key}, update, upsert=True)
+
+    async def tombstone(self, key: str) -> Tombstone | None:
+        return await self._one(Tombstone, "tombstones", {"_id": key, "expires_at": {"$gt": date(now_ms())}})
 
     async def audit(
         self, tenant: str, start: int, end: int, before: str | None, limit: int

@@ -89,7 +89,7 @@ class Steer(Stored):
     id: str
     user_id: str
     created_at: int
-    # The session's version when it was accepted. Unlike the nodes' clocks, this orders steers and runs exactly.
+    # The session's version when it was accepted. Unlike a clock, this orders steers and runs exactly.
     order: int
     message: UserMessage
 

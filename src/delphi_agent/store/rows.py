@@ -14,7 +14,7 @@ from delphi_agent.store.records import Session
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
-FORMAT = 1
+FORMAT = 2
 STORE_TIMEOUT = 5.0  # seconds that a call waits for its database
 SLICE = 200  # rows handled at a stretch
 PAGE_SIZE = 4 << 20  # characters of entries after which a page of them ends
@@ -30,6 +30,8 @@ COUNTS = (
 
 
 class SessionRow(NamedTuple):
+    """A session as a database holds it. The names are those of the columns."""
+
     namespace: str
     id: str
     key: str
@@ -37,8 +39,9 @@ class SessionRow(NamedTuple):
     user_id: str
     project_key: str | None
     updated_at: int
-    deleted: bool
-    due: int | None
+    state: str
+    wake_at: int | None
+    files_changed_at: int | None
     body: str
 
 
@@ -54,8 +57,9 @@ def next_row(session: Session) -> SessionRow:
             session.user_id,
             session.project_key,
             session.updated_at,
-            session.deleted,
+            session.state,
             session.wake_at,
+            session.files_changed_at,
             session.model_dump_json(),
         )
     finally:

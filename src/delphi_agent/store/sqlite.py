@@ -14,7 +14,7 @@ from delphi_agent.data import now_ms
 from delphi_agent.errors import ConfigError, Conflict, Unavailable
 from delphi_agent.store import sqlite_queries as sql
 from delphi_agent.store.base import Due, Write
-from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, UsageRow
+from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, Tombstone, UsageRow
 from delphi_agent.store.rows import COUNTS, SLICE, SessionRow, check_format, decode, int64, next_row, slices
 from delphi_agent.store.sqlite_file import Connection, Writer, patiently
 
@@ -24,6 +24,8 @@ Statement = tuple[str, Sequence[Any]]
 
 
 class SqliteStore:
+    """The Store in SQLite. Each commit is one transaction, or a part of one that several share."""
+
     name = "sqlite"
     id: str
 
@@ -80,16 +82,12 @@ class SqliteStore:
                 if_won += [(sql.PUT_ENTRY, (row.key, e.seq, e.id, e.model_dump_json())) for e in entries]
         if_won += [(sql.ADD_RUN, (run.id, run.session_key, run.model_dump_json())) for run in write.new_runs]
         if_won += [(sql.REPLACE_RUN, (run.id, run.model_dump_json())) for run in write.ended_runs]
-        always: list[Statement] = [
-            (sql.ADD_AUDIT, (a.id, a.tenant, a.timestamp, a.model_dump_json())) for a in write.audit
-        ]
-        for u in write.usage:
-            counts = (getattr(u, count) for count in COUNTS)
-            always.append((sql.ADD_USAGE, (u.tenant, u.date, u.user_id, u.model, *counts)))
+        if_won += ledger_statements(write.audit_if_stored, write.usage_if_stored)
+        always = ledger_statements(write.audit, write.usage)
 
         async def job(connection: Connection) -> bool:
             won = not row or await compare_and_set(connection, row)
-            for done, statement in enumerate(if_won + always if won else always, 1):
+            for done, statement in enumerate(always + if_won if won else always, 1):
                 await change(connection, *statement)
                 if done % SLICE == 0:
                     await asyncio.sleep(0)
@@ -124,8 +122,14 @@ class SqliteStore:
         query = sql.sessions(user is not None, project is not None)
         return await decode(Session, await self._pages.scan(query, values))
 
-    async def due(self, now: int) -> list[Due]:
-        return [Due(*orjson.loads(line)) for line in await self._pages.scan(sql.DUE, (int64(now),))]
+    async def latest_in_project(self, tenant: str, user: str, project: str) -> Session | None:
+        body = await self._points.read(sql.LATEST_IN_PROJECT, (tenant, user, project))
+        return Session.model_validate_json(body) if body else None
+
+    async def due(self, now: int, after: Due | None, limit: int) -> list[Due]:
+        above = (after.wake_at, after.tenant, after.session_id) if after else (-(2**63), "", "")
+        lines = await self._pages.scan(sql.DUE, (int64(now), *above, int64(limit)))
+        return [Due(*orjson.loads(line)) for line in lines]
 
     async def purge(self, session: Session) -> None:
         for drop_some in (sql.DROP_SOME_ENTRIES, sql.DROP_SOME_RUNS):
@@ -160,6 +164,19 @@ class SqliteStore:
 
     async def drop_receipt(self, key: str) -> None:
         await self._change(sql.DROP_RECEIPT, key)
+
+    async def put_tombstone(self, tombstone: Tombstone) -> None:
+        values = (tombstone.key, tombstone.deleted_at, tombstone.expires_at, tombstone.model_dump_json())
+
+        async def job(connection: Connection) -> None:
+            connection.change(sql.DROP_SOME_EXPIRED_TOMBSTONES, (now_ms(),))
+            connection.change(sql.PUT_TOMBSTONE, values)
+
+        await self._writer.run(job)
+
+    async def tombstone(self, key: str) -> Tombstone | None:
+        body = await self._points.read(sql.TOMBSTONE, (key, now_ms()))
+        return Tombstone.model_validate_json(body) if body else None
 
     async def audit(
         self, tenant: str, start: int, end: int, before: str | None, limit: int
@@ -200,6 +217,16 @@ class SqliteStore:
 
     async def remove_key(self, key_id: str) -> bool:
         return bool(await self._change(sql.DROP_KEY, key_id))
+
+
+def ledger_statements(audit: Sequence[AuditRow], usage: Sequence[UsageRow]) -> list[Statement]:
+    statements: list[Statement] = [
+        (sql.ADD_AUDIT, (a.id, a.tenant, a.timestamp, a.model_dump_json())) for a in audit
+    ]
+    for u in usage:
+        counts = (getattr(u, count) for count in COUNTS)
+        statements.append((sql.PUT_USAGE, (u.tenant, u.date, u.user_id, u.model, u.tally, *counts)))
+    return statements
 
 
 async def change(connection: Connection, statement: str, values: Sequence[Any]) -> int:

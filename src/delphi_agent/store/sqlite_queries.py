@@ -1,6 +1,10 @@
-"""The SQLite store's tables and queries."""
+"""The SQLite store's tables and queries.
 
-from delphi_agent.store.rows import COUNTS, FORMAT, PAGE_SIZE, SLICE
+Every write names its columns and updates a row in place, so that a column that a newer version added keeps
+its value.
+"""
+
+from delphi_agent.store.rows import COUNTS, FORMAT, PAGE_SIZE, SLICE, SessionRow
 
 SCHEMA = f"""
 CREATE TABLE meta (store_id TEXT NOT NULL);
@@ -8,14 +12,17 @@ INSERT INTO meta VALUES (lower(hex(randomblob(16))));
 
 CREATE TABLE sessions (
     namespace TEXT, id TEXT, key TEXT, version INTEGER, user_id TEXT, project_key TEXT,
-    updated_at INTEGER, deleted INTEGER, due INTEGER, body TEXT,
+    updated_at INTEGER, state TEXT, wake_at INTEGER, files_changed_at INTEGER, body TEXT,
     UNIQUE (namespace, id)
 );
-CREATE INDEX sessions_due ON sessions (due) WHERE due IS NOT NULL;
+CREATE INDEX sessions_due ON sessions (wake_at, namespace, id, version) WHERE wake_at IS NOT NULL;
 CREATE INDEX sessions_of_tenant ON sessions (namespace, updated_at, id);
 CREATE INDEX sessions_of_user ON sessions (namespace, user_id, updated_at, id);
 CREATE INDEX sessions_of_project ON sessions (namespace, project_key, updated_at, id)
     WHERE project_key IS NOT NULL;
+CREATE INDEX sessions_with_files
+    ON sessions (namespace, user_id, project_key, files_changed_at, updated_at, id)
+    WHERE project_key IS NOT NULL AND files_changed_at IS NOT NULL;
 
 CREATE TABLE entries (
     session_key TEXT, seq INTEGER, id TEXT, size INTEGER, body TEXT, UNIQUE (session_key, seq, id)
@@ -27,14 +34,18 @@ CREATE INDEX runs_of_session ON runs (session_key, id);
 CREATE TABLE receipts (key TEXT PRIMARY KEY, expires_at INTEGER, body TEXT) WITHOUT ROWID;
 CREATE INDEX receipts_by_expiry ON receipts (expires_at);
 
+CREATE TABLE tombstones (key TEXT PRIMARY KEY, deleted_at INTEGER, expires_at INTEGER, body TEXT)
+    WITHOUT ROWID;
+CREATE INDEX tombstones_by_expiry ON tombstones (expires_at);
+
 CREATE TABLE audit (id TEXT PRIMARY KEY, namespace TEXT, timestamp INTEGER, body TEXT) WITHOUT ROWID;
 CREATE INDEX audit_by_time ON audit (namespace, timestamp, id);
 
 CREATE TABLE usage (
-    namespace TEXT, date TEXT, user_id TEXT, model TEXT,
+    namespace TEXT, date TEXT, user_id TEXT, model TEXT, tally TEXT,
     input_tokens INTEGER, output_tokens INTEGER, cache_read_tokens INTEGER, cache_write_tokens INTEGER,
     requests INTEGER, tool_calls INTEGER, cost REAL,
-    PRIMARY KEY (namespace, date, user_id, model)
+    PRIMARY KEY (namespace, date, user_id, model, tally)
 ) WITHOUT ROWID;
 
 CREATE TABLE api_keys (id TEXT UNIQUE, hash TEXT UNIQUE, tenant TEXT, body TEXT);
@@ -46,31 +57,45 @@ FORMAT_AND_TABLES = "SELECT user_version, (SELECT count(*) FROM sqlite_master) F
 STORE_ID = "SELECT store_id FROM meta"
 
 # These three take a SessionRow.
-ADD_SESSION = "INSERT OR IGNORE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+ADD_SESSION = f"""
+    INSERT OR IGNORE INTO sessions ({", ".join(SessionRow._fields)})
+    VALUES ({", ".join("?" for _ in SessionRow._fields)})"""
 # Setting a column rewrites its indexes even with the same value, so this one is tried first.
 REPLACE_SESSION_BODY = """
-    UPDATE sessions SET version = ?4, body = ?10
+    UPDATE sessions SET version = ?4, body = ?11
     WHERE namespace = ?1 AND id = ?2 AND key = ?3 AND version = ?4 - 1
-        AND user_id = ?5 AND project_key IS ?6 AND updated_at = ?7 AND deleted = ?8 AND due IS ?9"""
+        AND user_id = ?5 AND project_key IS ?6 AND updated_at = ?7 AND state = ?8 AND wake_at IS ?9
+        AND files_changed_at IS ?10"""
 REPLACE_SESSION = """
     UPDATE sessions
-    SET version = ?4, user_id = ?5, project_key = ?6, updated_at = ?7, deleted = ?8, due = ?9, body = ?10
+    SET version = ?4, user_id = ?5, project_key = ?6, updated_at = ?7, state = ?8, wake_at = ?9,
+        files_changed_at = ?10, body = ?11
     WHERE namespace = ?1 AND id = ?2 AND key = ?3 AND version = ?4 - 1"""
 
 SESSION = "SELECT body FROM sessions WHERE namespace = ? AND id = ?"
-DUE = "SELECT json_array(namespace, id, version) AS body FROM sessions WHERE due <= ?"
+LATEST_IN_PROJECT = """
+    SELECT body FROM sessions
+    WHERE namespace = ? AND user_id = ? AND project_key = ? AND files_changed_at IS NOT NULL
+        AND state = 'ready'
+    ORDER BY files_changed_at DESC, updated_at DESC, id DESC LIMIT 1"""
+DUE = """
+    SELECT json_array(wake_at, namespace, id, version) AS body FROM sessions
+    WHERE wake_at <= ? AND (wake_at, namespace, id) > (?, ?, ?)
+    ORDER BY wake_at, namespace, id LIMIT ?"""
 DROP_SESSION = "DELETE FROM sessions WHERE namespace = ? AND id = ? AND key = ?"
 
 
 def sessions(by_user: bool, by_project: bool) -> str:
     return f"""
         SELECT body FROM sessions
-        WHERE namespace = :namespace AND NOT deleted AND (updated_at, id) < (:updated_at, :id)
+        WHERE namespace = :namespace AND state = 'ready' AND (updated_at, id) < (:updated_at, :id)
             {"AND user_id = :user" if by_user else ""} {"AND project_key = :project" if by_project else ""}
         ORDER BY updated_at DESC, id DESC LIMIT :limit"""
 
 
-PUT_ENTRY = "INSERT OR REPLACE INTO entries VALUES (?1, ?2, ?3, length(?4), ?4)"
+PUT_ENTRY = """
+    INSERT INTO entries (session_key, seq, id, size, body) VALUES (?1, ?2, ?3, length(?4), ?4)
+    ON CONFLICT (session_key, seq, id) DO UPDATE SET size = excluded.size, body = excluded.body"""
 # A page ends at its number of rows, or at the row that takes it past its size. Other bodies are not read.
 ENTRIES = f"""
     SELECT (SELECT body FROM entries WHERE rowid = place) AS body FROM (
@@ -84,7 +109,7 @@ ENTRIES = f"""
 DROP_SOME_ENTRIES = f"""
     DELETE FROM entries WHERE rowid IN (SELECT rowid FROM entries WHERE session_key = ? LIMIT {SLICE})"""
 
-ADD_RUN = "INSERT OR IGNORE INTO runs VALUES (?, ?, ?)"
+ADD_RUN = "INSERT OR IGNORE INTO runs (id, session_key, body) VALUES (?, ?, ?)"
 REPLACE_RUN = "UPDATE runs SET body = ?2 WHERE id = ?1"
 RUN = "SELECT body FROM runs WHERE id = ?"
 NEWEST_RUNS = "SELECT body FROM runs WHERE session_key = ? ORDER BY id DESC LIMIT ?"
@@ -93,23 +118,31 @@ DROP_SOME_RUNS = f"""
     DELETE FROM runs WHERE rowid IN (SELECT rowid FROM runs WHERE session_key = ? LIMIT {SLICE})"""
 
 KEEP_RECEIPT = """
-    INSERT INTO receipts VALUES (:key, :expires_at, :body) ON CONFLICT (key) DO UPDATE
+    INSERT INTO receipts (key, expires_at, body) VALUES (:key, :expires_at, :body) ON CONFLICT (key) DO UPDATE
     SET expires_at = :expires_at, body = :body WHERE expires_at <= :now"""
 RECEIPT = "SELECT body FROM receipts WHERE key = ?"
 DROP_RECEIPT = "DELETE FROM receipts WHERE key = ?"
 DROP_SOME_EXPIRED_RECEIPTS = """
     DELETE FROM receipts WHERE key IN (SELECT key FROM receipts WHERE expires_at <= ? LIMIT 20)"""
 
-ADD_AUDIT = "INSERT OR IGNORE INTO audit VALUES (?, ?, ?, ?)"
+PUT_TOMBSTONE = """
+    INSERT INTO tombstones (key, deleted_at, expires_at, body) VALUES (?1, ?2, ?3, ?4)
+    ON CONFLICT (key) DO UPDATE SET deleted_at = ?2, expires_at = ?3, body = ?4 WHERE deleted_at <= ?2"""
+TOMBSTONE = "SELECT body FROM tombstones WHERE key = ? AND expires_at > ?"
+DROP_SOME_EXPIRED_TOMBSTONES = """
+    DELETE FROM tombstones WHERE key IN (SELECT key FROM tombstones WHERE expires_at <= ? LIMIT 20)"""
+
+ADD_AUDIT = "INSERT OR IGNORE INTO audit (id, namespace, timestamp, body) VALUES (?, ?, ?, ?)"
 AUDIT_TIME = "SELECT timestamp FROM audit WHERE id = ? AND namespace = ?"
 AUDIT = """
     SELECT body FROM audit WHERE namespace = ? AND timestamp >= ? AND (timestamp, id) < (?, ?)
     ORDER BY timestamp DESC, id DESC LIMIT ?"""
 
-ADD_USAGE = f"""
-    INSERT INTO usage VALUES (?, ?, ?, ?, {", ".join("?" for _ in COUNTS)})
-    ON CONFLICT (namespace, date, user_id, model) DO UPDATE
-    SET {", ".join(f"{count} = {count} + excluded.{count}" for count in COUNTS)}"""
+PUT_USAGE = f"""
+    INSERT INTO usage (namespace, date, user_id, model, tally, {", ".join(COUNTS)})
+    VALUES (?, ?, ?, ?, ?, {", ".join("?" for _ in COUNTS)})
+    ON CONFLICT (namespace, date, user_id, model, tally) DO UPDATE
+    SET {", ".join(f"{count} = max({count}, excluded.{count})" for count in COUNTS)}"""
 
 
 def usage(by: list[str]) -> str:
@@ -121,7 +154,7 @@ def usage(by: list[str]) -> str:
         GROUP BY {", ".join(groups)} ORDER BY {", ".join(groups)} LIMIT ? OFFSET ?"""
 
 
-ADD_KEY = "INSERT OR IGNORE INTO api_keys VALUES (?, ?, ?, ?)"
+ADD_KEY = "INSERT OR IGNORE INTO api_keys (id, hash, tenant, body) VALUES (?, ?, ?, ?)"
 KEY = "SELECT body FROM api_keys WHERE hash = ?"
 KEYS = "SELECT body FROM api_keys WHERE :tenant IS NULL OR tenant = :tenant ORDER BY id LIMIT -1"
 DROP_KEY = "DELETE FROM api_keys WHERE id = ?"
