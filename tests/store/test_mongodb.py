@@ -2,17 +2,20 @@
 
 import asyncio
 import traceback
+from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
-from pymongo import ReadPreference
+from pymongo import AsyncMongoClient, ReadPreference, monitoring
 
+from delphi_agent.data import now_ms
 from delphi_agent.errors import ConfigError, TooLarge, Unavailable
 from delphi_agent.store import mongodb
 from delphi_agent.store.base import Due, Write
 from delphi_agent.store.mongodb import MongoStore
+from delphi_agent.store.records import Tombstone, UsageRow
 from delphi_agent.tasks import cancel_all
-from tests.store.samples import a_run, a_session, a_state, an_audit_row, an_entry
+from tests.store.samples import a_receipt, a_run, a_session, a_state, an_audit_row, an_entry
 
 PASSWORD = "hunter2"
 
@@ -62,7 +65,7 @@ async def store(mongodb_uri, database, opened):
 
 
 def test_a_uri_needs_no_database_and_cannot_weaken_commits():
-    db = MongoStore("mongodb://127.0.0.1/?w=0&readPreference=secondary")._db
+    db = MongoStore("mongodb://127.0.0.1/?w=0&readPreference=secondary").db
     assert (db.name, db.read_preference) == ("delphi", ReadPreference.PRIMARY)
     assert db.sessions.write_concern.document == {"w": "majority", "j": True}
 
@@ -82,12 +85,15 @@ async def test_a_wrong_password_is_named_but_not_shown(mongodb_uri, opened):
     assert PASSWORD not in "".join(traceback.format_exception(refusal.value))
 
 
-@pytest.mark.parametrize(("collection", "found"), [("meta", "3"), ("sessions", "unknown")])
+@pytest.mark.parametrize(
+    ("collection", "found"),
+    [("meta", "has store format 3, and this version reads format 2"), ("sessions", "no format number")],
+)
 async def test_another_format_is_refused_and_left_alone(
     mongodb_uri, empty_database, opened, collection, found
 ):
     empty_database[collection].insert_one({"_id": "store", "format": 3})
-    with pytest.raises(ConfigError, match=f"has store format {found}, and this version reads format 2"):
+    with pytest.raises(ConfigError, match=found):
         await opened(MongoStore(f"{mongodb_uri}/{empty_database.name}"))
     assert empty_database.list_collection_names() == [collection]
 
@@ -162,3 +168,58 @@ async def test_due_reads_only_its_page_of_an_index(store, database):
     database.system.profile.drop()
     assert [(query["nreturned"], query["docsExamined"]) for query in queries] == [(3, 0)] * 3
     assert max(query["keysExamined"] for query in queries) < 10
+
+
+class Writes(monitoring.CommandListener):
+    """Records the write commands that a client sends."""
+
+    def __init__(self):
+        self.commands = []
+
+    def started(self, event):
+        if event.command_name in ("insert", "update", "delete", "findAndModify"):
+            envelope = ("$db", "$clusterTime", "$readPreference", "lsid", "txnNumber")
+            self.commands.append({name: v for name, v in event.command.items() if name not in envelope})
+
+    def succeeded(self, event):
+        pass
+
+    failed = succeeded
+
+
+async def test_writes_that_land_again_and_late_change_nothing(mongodb_uri, database, opened, monkeypatch):
+    writes = Writes()
+    monkeypatch.setattr(mongodb, "AsyncMongoClient", partial(AsyncMongoClient, event_listeners=[writes]))
+    store = await opened(MongoStore(f"{mongodb_uri}/{database.name}"))
+    old, session = a_session(), a_session()
+    await store.commit(Write(old))
+    await store.purge(old)
+    for n in (1, 2, 3):
+        usage = [UsageRow(tenant="acme", date="2026-01-01", tally="a", input_tokens=1000 * n)]
+        run, ended = a_run(session, f"run-{n}"), a_run(session, f"run-{n - 1}", "COMPLETED")
+        session.head = f"{n}-a"
+        await store.commit(Write(session, [an_entry(n)], [run], [ended], [an_audit_row(f"a{n}")], usage))
+        await store.commit(Write(session, audit_if_stored=[an_audit_row(f"b{n}")], usage_if_stored=usage))
+        await store.drop_receipt("k")
+        await store.keep_receipt(a_receipt(f"r{n}"))
+        await store.put_tombstone(Tombstone(key="k", deleted_at=n, expires_at=now_ms() + 60_000))
+
+    def contents():
+        return {name: list(database[name].find()) for name in mongodb.INDEXES}
+
+    before = contents()
+    assert len(writes.commands) > 30
+    for command in writes.commands:
+        database.command(command)
+        assert contents() == before, command
+
+
+async def test_a_commit_stands_though_the_rows_that_report_it_fail(store, database):
+    session = a_session()
+    database.command("collMod", "audit_logs", validator={"never": {"$exists": True}})
+    try:
+        assert await store.commit(Write(session, audit_if_stored=[an_audit_row("a")]))
+    finally:
+        database.command("collMod", "audit_logs", validator={})
+    assert (await store.session("acme", "s")).version == session.version == 1
+    assert await store.audit("acme", 0, 9, None, 9) == []

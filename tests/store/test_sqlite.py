@@ -90,7 +90,7 @@ async def test_other_files_are_refused_and_left_alone(tmp_path):
     with closing(sqlite3.connect(foreign)) as db:
         db.execute("CREATE TABLE orders (id)")
     text.write_text("not a database " * 20)
-    for file, cause in [(foreign, "format 0"), (text, "not a database")]:
+    for file, cause in [(foreign, "no format number"), (text, "not a database")]:
         before = file.read_bytes()
         with pytest.raises(ConfigError, match=cause):
             await SqliteStore(file).open()

@@ -24,6 +24,7 @@ from delphi_agent.sandbox.choose import diagnose
 from delphi_agent.sandbox.programs import output_of, ripgrep
 from delphi_agent.settings.load import check_exposure, load_settings
 from delphi_agent.settings.schema import Settings
+from delphi_agent.store.formats import FORMAT
 from delphi_agent.workspace.workspaces import Workspaces
 
 Verdict = Literal["ok", "warn", "FAIL"]  # FAIL: the server could not start or answer
@@ -102,22 +103,20 @@ async def _ripgrep(settings: Settings) -> Findings:
 
 
 async def _store(settings: Settings) -> Findings:
-    if settings.mongodb_uri:
-        store = make_store(settings)
-        try:
-            await store.due(0, None, 1)  # unlike a ping, a query needs the right to read
-        except Unavailable as error:
-            raise ConfigError(f"{error} Check MONGODB_URI, and that the server is up.") from None
-        finally:
-            await store.close()
-        yield "ok", "MongoDB"
-        return
-    _check_folder(settings.data_dir, "PI_DATA_DIR")
-    if any(settings.data_dir.glob("*.db")):
-        store = make_store(settings)
-        await store.open()
+    if not settings.mongodb_uri:
+        _check_folder(settings.data_dir, "PI_DATA_DIR")
+    store = make_store(settings)
+    try:
+        found = await store.stored_format()
+    except Unavailable as error:
+        raise ConfigError(f"{error} Check MONGODB_URI, and that the server is up.") from None
+    finally:
         await store.close()
-    yield "ok", f"SQLite in {settings.data_dir}"
+    yield "ok", "MongoDB" if settings.mongodb_uri else f"SQLite in {settings.data_dir}"
+    if found and found < FORMAT:
+        backup = ", and take a backup" if settings.mongodb_uri else ""
+        advice = f"Stop every node of the older version first{backup}"
+        yield "warn", f"A migration from store format {found} to {FORMAT} is due at the next start. {advice}."
 
 
 async def _coordinator(settings: Settings) -> Findings:

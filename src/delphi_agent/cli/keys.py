@@ -62,7 +62,7 @@ def _with_store(data_dir: Path | None, config: Path | None, use: Callable[["Stor
     async def run() -> T:
         store = make_store(load_settings(data_dir=data_dir, config=config))
         try:
-            await store.open()
+            await store.open(keys_only=True)  # a server of an older version may be using it
             return await use(store)
         finally:
             await store.close()

@@ -18,7 +18,7 @@ class Write:
     session: Session | None = None
     entries: Sequence[Entry] = ()  # under session.key; an id that is there already is replaced
     new_runs: Sequence[Run] = ()  # an id that is there already is left alone
-    ended_runs: Sequence[Run] = ()  # replace the stored run, if there is one
+    ended_runs: Sequence[Run] = ()  # replace the stored run, if there is one, but for unknown fields
     # These two are stored even if the session has changed.
     audit: Sequence[AuditRow] = ()  # an id that is there already is left alone
     usage: Sequence[UsageRow] = ()  # running totals: of the stored count and the given one, the larger stays
@@ -43,8 +43,17 @@ class Store(Protocol):
     name: str
     id: str  # random, made with the database; tells two stores apart
 
-    async def open(self) -> None:
-        """Creates what is missing. Raises ConfigError for a format that this version cannot read."""
+    async def stored_format(self) -> int | None:
+        """Only looks, and needs no `open`. None for an empty database.
+
+        Raises ConfigError for a format that this version can neither read nor migrate.
+        """
+
+    async def open(self, keys_only: bool = False) -> None:
+        """Creates what is missing. Raises ConfigError for a format that this version cannot read.
+
+        A caller that uses only the API keys may also open an older format, which is left as it is.
+        """
 
     async def close(self) -> None: ...
 

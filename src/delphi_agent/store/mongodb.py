@@ -22,17 +22,17 @@ from pymongo.read_concern import ReadConcern
 from delphi_agent.data import now_ms
 from delphi_agent.errors import ConfigError, Conflict, TooLarge, Unavailable
 from delphi_agent.store.base import Due, Write
+from delphi_agent.store.formats import FORMAT, readable_format, require_current
 from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, Tombstone, UsageRow
 from delphi_agent.store.rows import (
     COUNTS,
-    FORMAT,
     PAGE_SIZE,
     SLICE,
     STORE_TIMEOUT,
     R,
     SessionRow,
-    check_format,
     decode,
+    ended_run_body,
     int64,
     next_row,
     slices,
@@ -73,16 +73,32 @@ INDEXES = {
 
 @contextmanager
 def reaching(seconds: float | None = None) -> Iterator[None]:
-    """Bounds the calls and translates their errors, without the driver's text, which may quote the URI."""
+    """Bounds the calls' time, and translates their errors."""
+    with translating(), pymongo.timeout(seconds or STORE_TIMEOUT):
+        yield
+
+
+@contextmanager
+def translating() -> Iterator[None]:
+    """Turns the driver's errors into ours, without their text, which may quote the URI."""
     try:
-        with pymongo.timeout(seconds or STORE_TIMEOUT):
-            yield
+        yield
     except DocumentTooLarge:
         raise TooLarge("The request is too large for MongoDB.") from None
     except PyMongoError as error:
         details = getattr(error, "details", None)
         cause = (isinstance(details, dict) and details.get("codeName")) or type(error).__name__
         raise Unavailable(f"MongoDB is unavailable ({cause}).") from None
+
+
+@contextmanager
+def explaining_denial() -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as error:
+        if any(cause in error.message for cause in DENIED):
+            raise ConfigError("MongoDB refused access: check the user and password in MONGODB_URI.") from None
+        raise
 
 
 def fitting(body: str) -> str:
@@ -155,7 +171,7 @@ class MongoStore:
         try:
             self._client: AsyncMongoClient[Document] = AsyncMongoClient(uri, connect=False)
             # These win over the URI's options: a commit counts only when no failover can lose it.
-            self._db = self._client.get_default_database(
+            self.db = self._client.get_default_database(
                 DEFAULT_DATABASE,
                 read_preference=ReadPreference.PRIMARY,
                 read_concern=ReadConcern("local"),
@@ -166,34 +182,37 @@ class MongoStore:
                 "MONGODB_URI is not valid. Its form is mongodb://user:password@host:port/database?options, "
                 "with the user and password percent-encoded, and any files that it names must exist."
             ) from None
+        self._description = f"The MongoDB database {self.db.name}"
         # For rows that the ledger sends again: a commit need not wait for a second flush of the journal.
-        self._unjournaled = self._db.with_options(write_concern=WriteConcern(1, j=False))
+        self._unjournaled = self.db.with_options(write_concern=WriteConcern(1, j=False))
 
-    async def open(self) -> None:
-        try:
-            with reaching():
-                try:
-                    used = await self._db.sessions.find_one({}, {"_id": 1})
-                    meta = await self._db.meta.find_one({"_id": "store"})
-                except ConfigurationError:
-                    raise ConfigError("MONGODB_URI names a host or an option that cannot be used.") from None
-            if meta or used:
-                check_format((meta or {}).get("format", "unknown"), f"The MongoDB database {self._db.name}")
-            with reaching(LONG):
-                stamp = {"$setOnInsert": {"format": FORMAT, "store_id": secrets.token_hex(16)}}
-                meta = meta or await self._db.meta.find_one_and_update(
-                    {"_id": "store"}, stamp, upsert=True, return_document=True
-                )
-                for collection, indexes in INDEXES.items():
-                    await self._db[collection].create_indexes(indexes)
-        except Unavailable as error:
-            if any(cause in error.message for cause in DENIED):
-                raise ConfigError(
-                    "MongoDB refused access: check the user and password in MONGODB_URI."
-                ) from None
-            raise
-        assert meta  # an upsert returns its document
-        self.id = meta["store_id"]
+    async def stored_format(self) -> int | None:
+        with explaining_denial(), reaching():
+            try:
+                used = await self.db.sessions.find_one({}, {"_id": 1})
+                meta = await self.db.meta.find_one({"_id": "store"}) or {}
+            except ConfigurationError:
+                raise ConfigError("MONGODB_URI names a host or an option that cannot be used.") from None
+        return self._format_of(meta) if meta or used else None
+
+    def _format_of(self, meta: Document) -> int:
+        found = readable_format(meta.get("format"), self._description)
+        return found - 1 if meta.get("unfinished") else found  # see migrations/mongodb.py
+
+    async def open(self, keys_only: bool = False) -> None:
+        await self.stored_format()  # refuses a database with other data, before anything is written to it
+        with explaining_denial(), reaching(LONG):
+            stamp = {"$setOnInsert": {"format": FORMAT, "store_id": secrets.token_hex(16)}}
+            meta = await self.db.meta.find_one_and_update(
+                {"_id": "store"}, stamp, upsert=True, return_document=True
+            )
+            assert meta  # an upsert returns its document
+            self.id, found = meta["store_id"], self._format_of(meta)
+            if keys_only and found < FORMAT:
+                return
+            require_current(found, self._description)
+            for collection, indexes in INDEXES.items():
+                await self.db[collection].create_indexes(indexes)
 
     async def close(self) -> None:
         with pymongo.timeout(STORE_TIMEOUT):
@@ -201,7 +220,7 @@ class MongoStore:
 
     async def ping(self) -> None:
         with reaching():
-            await self._db.command("ping")
+            await self.db.command("ping")
 
     async def commit(self, write: Write) -> bool:
         """Writes what the session refers to, then the session, then the rows that report the change."""
@@ -210,7 +229,7 @@ class MongoStore:
         if row:
             fitting(row.body)
         reports = ledger_updates(write.audit_if_stored, write.usage_if_stored)
-        await write_side_by_side(self._db, await self._parts(write))
+        await write_side_by_side(self.db, await self._parts(write))
         if session and row:
             if not await self._compare_and_set(row):
                 # Under a key that no session has, nothing would ever remove what was just written.
@@ -223,8 +242,7 @@ class MongoStore:
                 await write_side_by_side(self._unjournaled, reports)
         return True
 
-    @staticmethod
-    async def _parts(write: Write) -> dict[str, list[UpdateOne]]:
+    async def _parts(self, write: Write) -> dict[str, list[UpdateOne]]:
         entries = []
         if write.session:
             key = write.session.key
@@ -245,15 +263,24 @@ class MongoStore:
             )
             for r in write.new_runs
         ]
-        runs += [
-            # Only once: this is written even by a node whose compare-and-set then fails.
-            UpdateOne(
-                {"_id": r.id, "ended": None},
-                {"$set": {"ended": True, "session_key": r.session_key, "body": fitting(r.model_dump_json())}},
-            )
-            for r in write.ended_runs
-        ]
+        if write.ended_runs:
+            runs += await self._endings(write.ended_runs, write.new_runs)
         return {"entries": entries, "runs": runs, **ledger_updates(write.audit, write.usage)}
+
+    async def _endings(self, ended: Sequence[Run], new: Sequence[Run]) -> list[UpdateOne]:
+        """A run ends only once, since this is written even by a node whose compare-and-set then fails."""
+        bodies = {run.id: run.model_dump_json() for run in new}
+        with reaching():
+            async for found in self.db.runs.find({"_id": {"$in": [run.id for run in ended]}}, {"body": 1}):
+                bodies[found["_id"]] = found["body"]
+        return [
+            UpdateOne(
+                {"_id": run.id, "ended": None},
+                {"$set": {"ended": True, "body": fitting(ended_run_body(bodies[run.id], run))}},
+            )
+            for run in ended
+            if run.id in bodies
+        ]
 
     async def _compare_and_set(self, row: SessionRow) -> bool:
         fields = {name: value for name, value in row._asdict().items() if value is not None and name != "key"}
@@ -263,20 +290,20 @@ class MongoStore:
                 # A field without a value is left out, which keeps the session out of the partial indexes.
                 absent = {name: "" for name, value in row._asdict().items() if value is None}
                 update = {"$set": fields, "$unset": absent} if absent else {"$set": fields}
-                return (await self._db.sessions.update_one(read, update)).matched_count == 1
+                return (await self.db.sessions.update_one(read, update)).matched_count == 1
             try:
-                await self._db.sessions.insert_one({"_id": row.key, **fields})
+                await self.db.sessions.insert_one({"_id": row.key, **fields})
             except DuplicateKeyError:
                 return False
             return True
 
     async def _has_session(self, key: str) -> bool:
         with reaching():
-            return await self._db.sessions.find_one({"_id": key}, {"_id": 1}) is not None
+            return await self.db.sessions.find_one({"_id": key}, {"_id": 1}) is not None
 
     async def _one(self, kind: type[R], collection: str, where: Document) -> R | None:
         with reaching():
-            found = await self._db[collection].find_one(where, {"body": 1})
+            found = await self.db[collection].find_one(where, {"body": 1})
         return kind.model_validate_json(found["body"]) if found else None
 
     async def _page(
@@ -288,7 +315,7 @@ class MongoStore:
         sort = [(field, pymongo.DESCENDING) for field in order]
         with reaching():
             found = (
-                await self._db[collection].find(where, {"body": 1}, sort=sort, limit=int64(limit)).to_list()
+                await self.db[collection].find(where, {"body": 1}, sort=sort, limit=int64(limit)).to_list()
             )
         return await decode(kind, [document["body"] for document in found])
 
@@ -331,16 +358,16 @@ class MongoStore:
         only_indexed = {"_id": False} | dict.fromkeys(fields, True)
         sort = [(field, pymongo.ASCENDING) for field in fields[:3]]
         with reaching():
-            found = await self._db.sessions.find(where, only_indexed, sort=sort, limit=int64(limit)).to_list()
+            found = await self.db.sessions.find(where, only_indexed, sort=sort, limit=int64(limit)).to_list()
         return [Due(*(each[field] for field in fields)) for each in found]
 
     async def purge(self, session: Session) -> None:
         await self._drop_children(session.key)
         with reaching():
-            await self._db.sessions.delete_one({"_id": session.key})
+            await self.db.sessions.delete_one({"_id": session.key})
 
     async def _drop_children(self, session_key: str) -> None:
-        for collection in (self._db.entries, self._db.runs):
+        for collection in (self.db.entries, self.db.runs):
             while True:
                 with reaching():
                     some = await collection.find({"session_key": session_key}, ["_id"], limit=SLICE).to_list()
@@ -355,7 +382,7 @@ class MongoStore:
         bodies: list[str] = []
         size, seq = 0, None
         with reaching():
-            async with self._db.entries.find(where, sort=sort, limit=int64(limit)) as found:
+            async with self.db.entries.find(where, sort=sort, limit=int64(limit)) as found:
                 async for document in found:
                     if size >= PAGE_SIZE and document["seq"] != seq:
                         break
@@ -377,7 +404,7 @@ class MongoStore:
         # MongoDB deletes expired receipts only once a minute, so one may still be there.
         stands = {"$gt": ["$expires_at", date(now_ms())]}
         with reaching():
-            kept = await self._db.receipts.find_one_and_update(
+            kept = await self.db.receipts.find_one_and_update(
                 {"_id": receipt.key}, set_unless(stands, document), upsert=True, return_document=True
             )
         assert kept  # an upsert returns its document
@@ -386,8 +413,8 @@ class MongoStore:
     async def drop_receipt(self, key: str) -> None:
         with reaching():
             # The delete names the receipt that is there now. If it lands late, it spares a newer one.
-            if found := await self._db.receipts.find_one({"_id": key}, {"body": 1}):
-                await self._db.receipts.delete_one(found)
+            if found := await self.db.receipts.find_one({"_id": key}, {"body": 1}):
+                await self.db.receipts.delete_one(found)
 
     async def put_tombstone(self, tombstone: Tombstone) -> None:
         document = {
@@ -397,7 +424,7 @@ class MongoStore:
         }
         update = set_unless({"$gt": ["$deleted_at", tombstone.deleted_at]}, document)
         with reaching():
-            await self._db.tombstones.update_one({"_id": tombstone.key}, update, upsert=True)
+            await self.db.tombstones.update_one({"_id": tombstone.key}, update, upsert=True)
 
     async def tombstone(self, key: str) -> Tombstone | None:
         return await self._one(Tombstone, "tombstones", {"_id": key, "expires_at": {"$gt": date(now_ms())}})
@@ -432,7 +459,7 @@ class MongoStore:
         ]
         await self.ping()  # an outage shows quickly, though a report may take long
         with reaching(LONG):
-            sums = await (await self._db.usage_metrics.aggregate(pipeline, allowDiskUse=True)).to_list()
+            sums = await (await self.db.usage_metrics.aggregate(pipeline, allowDiskUse=True)).to_list()
         return [
             UsageRow(tenant=tenant, **each.pop("_id"), **each) async for some in slices(sums) for each in some
         ]
@@ -441,7 +468,7 @@ class MongoStore:
         document = {"_id": key.id, "hash": key.hash, "tenant": key.tenant, "body": key.model_dump_json()}
         with reaching():
             try:
-                await self._db.api_keys.insert_one(document)
+                await self.db.api_keys.insert_one(document)
             except DuplicateKeyError:
                 raise Conflict("That API key exists already.") from None
 
@@ -454,4 +481,4 @@ class MongoStore:
 
     async def remove_key(self, key_id: str) -> bool:
         with reaching():
-            return (await self._db.api_keys.delete_one({"_id": key_id})).deleted_count == 1
+            return (await self.db.api_keys.delete_one({"_id": key_id})).deleted_count == 1

@@ -8,13 +8,11 @@ from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from delphi_agent.data import Record
-from delphi_agent.errors import ConfigError
-from delphi_agent.store.records import Session
+from delphi_agent.store.records import Run, Session
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
-FORMAT = 2
 STORE_TIMEOUT = 5.0  # seconds that a call waits for its database
 SLICE = 200  # rows handled at a stretch
 PAGE_SIZE = 4 << 20  # characters of entries after which a page of them ends
@@ -66,12 +64,10 @@ def next_row(session: Session) -> SessionRow:
         session.version -= 1
 
 
-def check_format(found: object, where: str) -> None:
-    if found != FORMAT:
-        raise ConfigError(
-            f"{where} has store format {found}, and this version reads format {FORMAT}. "
-            "Run the version that wrote it, or choose an empty database."
-        )
+def ended_run_body(stored: str, run: Run) -> str:
+    """An ended run is made from its session, so it lacks what a newer version added to the run's own row."""
+    unknown = Run.model_validate_json(stored).model_extra
+    return (run.model_copy(update=unknown | (run.model_extra or {})) if unknown else run).model_dump_json()
 
 
 def int64(bound: int) -> int:

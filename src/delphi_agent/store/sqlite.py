@@ -3,8 +3,8 @@
 import asyncio
 import sqlite3
 import sys
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,8 +14,10 @@ from delphi_agent.data import now_ms
 from delphi_agent.errors import ConfigError, Conflict, Unavailable
 from delphi_agent.store import sqlite_queries as sql
 from delphi_agent.store.base import Due, Write
+from delphi_agent.store.formats import readable_format, require_current
 from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, Tombstone, UsageRow
-from delphi_agent.store.rows import COUNTS, SLICE, SessionRow, check_format, decode, int64, next_row, slices
+from delphi_agent.store.rows import COUNTS, SLICE, SessionRow, decode, ended_run_body, int64, next_row, slices
+from delphi_agent.store.sqlite_erasure import erase_traces
 from delphi_agent.store.sqlite_file import Connection, Writer, patiently
 
 LARGE = 256 * 1024  # characters of JSON that are worth a trip to the thread
@@ -33,25 +35,41 @@ class SqliteStore:
         self.path = path
         self._is_open = False
 
-    async def open(self) -> None:
+    async def stored_format(self) -> int | None:
+        with self._explaining():
+            return await patiently(asyncio.to_thread, self._read_format)
+
+    def _read_format(self) -> int | None:
+        if not self.path.exists():
+            return None
+        with closing(sqlite3.connect(self.path, timeout=0)) as db:
+            found, tables = db.execute(sql.FORMAT_AND_TABLES).fetchone()
+        return readable_format(found, str(self.path)) if found or tables else None
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
+            yield
+        except (OSError, Unavailable) as error:
+            raise ConfigError(f"Cannot open the store {self.path}: {error.__cause__ or error}") from error
+
+    async def open(self, keys_only: bool = False) -> None:
+        with self._explaining():
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Only a new file is touched: closing a descriptor drops the process's locks on that file.
             with suppress(FileExistsError):
                 self.path.touch(mode=0o600, exist_ok=False)
-            self.id = await patiently(asyncio.to_thread, self._prepare)
-        except (OSError, Unavailable) as error:
-            raise ConfigError(f"Cannot open the store {self.path}: {error.__cause__ or error}") from error
+            self.id = await patiently(asyncio.to_thread, self._prepare, keys_only)
         # Each kind of call has a connection, so that a slow kind never holds up a quick one.
         writes, self._points, self._pages, self._reports = (Connection(self.path) for _ in range(4))
         await writes.read("PRAGMA synchronous = FULL")
         await writes.read("PRAGMA cache_spill = OFF")  # only COMMIT writes to the disk
-        await writes.read("PRAGMA secure_delete = FAST")  # some builds rewrite every freed page
+        await writes.read("PRAGMA secure_delete = ON")  # what is deleted is overwritten with zeros
         await writes.read(f"PRAGMA journal_size_limit = {16 << 20}")
-        self._writer = Writer(writes)
+        self._writes, self._writer, self._keys_only = writes, Writer(writes), keys_only
         self._is_open = True
 
-    def _prepare(self) -> str:
+    def _prepare(self, keys_only: bool) -> str:
         """Makes the tables of a new file, and returns the store's id."""
         with closing(sqlite3.connect(self.path, timeout=0, isolation_level=None)) as db:
             if db.execute(sql.FORMAT_AND_TABLES).fetchone() == (0, 0):
@@ -61,15 +79,21 @@ class SqliteStore:
                     for statement in sql.SCHEMA.split(";"):
                         db.execute(statement)
                 db.commit()
-            check_format(db.execute(sql.FORMAT_AND_TABLES).fetchone()[0], str(self.path))
+            found = readable_format(db.execute(sql.FORMAT_AND_TABLES).fetchone()[0], str(self.path))
+            if not keys_only:
+                require_current(found, str(self.path))
             db.execute("PRAGMA journal_mode = WAL")  # a restored backup may have another mode
             return str(db.execute(sql.STORE_ID).fetchone()[0])
 
     async def close(self) -> None:
         if self._is_open:
             self._is_open = False
-            for part in (self._writer, self._points, self._pages, self._reports):
-                await part.close()
+            await self._writer.finish()
+            for reader in (self._points, self._pages, self._reports):
+                await reader.close()
+            if not self._keys_only:
+                await erase_traces(self._writes)
+            await self._writes.close()
 
     async def ping(self) -> None:
         await self._points.read(sql.STORE_ID)
@@ -81,7 +105,6 @@ class SqliteStore:
             async for entries in slices(write.entries):
                 if_won += [(sql.PUT_ENTRY, (row.key, e.seq, e.id, e.model_dump_json())) for e in entries]
         if_won += [(sql.ADD_RUN, (run.id, run.session_key, run.model_dump_json())) for run in write.new_runs]
-        if_won += [(sql.REPLACE_RUN, (run.id, run.model_dump_json())) for run in write.ended_runs]
         if_won += ledger_statements(write.audit_if_stored, write.usage_if_stored)
         always = ledger_statements(write.audit, write.usage)
 
@@ -91,6 +114,9 @@ class SqliteStore:
                 await change(connection, *statement)
                 if done % SLICE == 0:
                     await asyncio.sleep(0)
+            for run in write.ended_runs if won else ():
+                if stored := connection.value(sql.RUN, (run.id,)):
+                    await change(connection, sql.REPLACE_RUN, (run.id, ended_run_body(stored, run)))
             return won
 
         won = await self._writer.run(job)
@@ -135,7 +161,13 @@ class SqliteStore:
         for drop_some in (sql.DROP_SOME_ENTRIES, sql.DROP_SOME_RUNS):
             while await self._change(drop_some, session.key) == SLICE:
                 pass
-        await self._change(sql.DROP_SESSION, session.tenant, session.id, session.key)
+
+        async def job(connection: Connection) -> None:
+            connection.change(sql.SET_NEEDS_VACUUM, (True,))
+            values = (session.tenant, session.id, session.key)
+            await connection.in_thread(connection.change, sql.DROP_SESSION, values)
+
+        await self._writer.run(job)
 
     async def entries(self, session_key: str, up_to: int, limit: int) -> list[Entry]:
         return await decode(

@@ -29,6 +29,10 @@ def unavailable(error: sqlite3.Error) -> Unavailable:
     return Unavailable(f"The SQLite store is unavailable: {error}.")
 
 
+def is_busy(error: sqlite3.Error) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+
 def settle(future: asyncio.Future[Any], outcome: Any) -> None:
     if future.done():
         return
@@ -115,8 +119,7 @@ async def patiently(call: Callable[..., Awaitable[T]], *args: Any) -> T:
         try:
             return await call(*args)
         except sqlite3.Error as error:
-            busy = getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-            if not busy or time.monotonic() > deadline:
+            if not is_busy(error) or time.monotonic() > deadline:
                 raise unavailable(error) from error
         await asyncio.sleep(0.001)
 
@@ -137,10 +140,10 @@ class Writer:
             self._task = asyncio.create_task(self._drain(), name="sqlite-writer")
         return future
 
-    async def close(self) -> None:
+    async def finish(self) -> None:
+        """Waits for the jobs that have arrived."""
         if self._task:
             await asyncio.wait([self._task])
-        await self._connection.close()
 
     async def _drain(self) -> None:
         while self._waiting:

@@ -4,11 +4,12 @@ Every write names its columns and updates a row in place, so that a column that 
 its value.
 """
 
-from delphi_agent.store.rows import COUNTS, FORMAT, PAGE_SIZE, SLICE, SessionRow
+from delphi_agent.store.formats import FORMAT
+from delphi_agent.store.rows import COUNTS, PAGE_SIZE, SLICE, SessionRow
 
 SCHEMA = f"""
-CREATE TABLE meta (store_id TEXT NOT NULL);
-INSERT INTO meta VALUES (lower(hex(randomblob(16))));
+CREATE TABLE meta (store_id TEXT NOT NULL, needs_vacuum INTEGER NOT NULL DEFAULT 0);
+INSERT INTO meta (store_id) VALUES (lower(hex(randomblob(16))));
 
 CREATE TABLE sessions (
     namespace TEXT, id TEXT, key TEXT, version INTEGER, user_id TEXT, project_key TEXT,
@@ -55,6 +56,11 @@ PRAGMA user_version = {FORMAT}
 
 FORMAT_AND_TABLES = "SELECT user_version, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version"
 STORE_ID = "SELECT store_id FROM meta"
+NEEDS_VACUUM = "SELECT needs_vacuum FROM meta"
+SET_NEEDS_VACUUM = "UPDATE meta SET needs_vacuum = ?1 WHERE needs_vacuum != ?1"
+BYTES_IN_USE = """
+    SELECT (page_count - freelist_count) * page_size
+    FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
 
 # These three take a SessionRow.
 ADD_SESSION = f"""

@@ -1,0 +1,174 @@
+"""Format 1 to 2.
+
+A session gets a `state` and the time at which its files changed. Steers and runs get an order. Usage rows get
+a tally, and tombstones are new.
+"""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from delphi_agent.data import digest
+from delphi_agent.store.migrations.tools import Document, MongoDatabase, SqliteDatabase, encode, parse
+
+Entries = Callable[[str, int], AsyncGenerator[Document]]
+
+
+async def convert_session(session: Document, entries: Entries) -> Document:
+    """Changes a session's document, and returns the columns that change with it."""
+    # Format 1 did not tell a half-made session from a deleted one. The sweep purges both.
+    session["state"] = "deleted" if session.pop("deleted") else "ready"
+    session["outbox"] = session.pop("endings")
+    session["idempotentReplies"] = session.pop("applied")
+    session["steers"] = [_steer(session, place, message) for place, message in enumerate(session["steers"])]
+    for run in filter(None, [session["active"], *session["queue"], *session["outbox"]]):
+        convert_run_state(run)
+    session["filesChangedAt"] = await _files_changed_at(session, entries)
+    return {
+        "state": session["state"],
+        "wake_at": _wake_at(session),
+        "files_changed_at": session["filesChangedAt"],
+        "body": encode(session),
+    }
+
+
+def convert_run_state(run: Document) -> None:
+    run["order"], run["readyAt"] = 1, run["createdAt"]
+
+
+def _steer(session: Document, place: int, message: Document) -> Document:
+    """Format 1 kept only the message, so the session's own user and time stand in for the sender's."""
+    return {
+        "id": "steer_" + digest(f"{session['key']}:{place}")[:28],
+        "userId": session["userId"],
+        "createdAt": session["updatedAt"],
+        "order": 0,
+        "message": message,
+    }
+
+
+def _wake_at(session: Document) -> int | None:
+    """`Session.wake_at`, as format 2 first defined it."""
+    if session["state"] != "ready" or session["outbox"]:
+        return 0
+    wake_at: int | None = None
+    if run := session["active"]:
+        if run["status"] == "RUNNING" or run["abortRequested"]:
+            return 0
+        wake_at = run["waitsUntil"] or run["readyAt"]
+    elif session["queue"]:
+        wake_at = session["heldUntil"] or session["queue"][0]["readyAt"]
+    return wake_at
+
+
+async def _files_changed_at(session: Document, entries: Entries) -> int | None:
+    """The time of the entry from which on the session's branch has had the files that it has now."""
+    if not session["snapshot"]:
+        return None
+    if not session["head"]:
+        return int(session["createdAt"])  # it inherited them from its project
+    wanted, changed_at = session["head"], int(session["updatedAt"])
+    async with aclosing(entries(session["key"], int(wanted.partition("-")[0]))) as newest_first:
+        async for entry in newest_first:
+            if entry["id"] != wanted:
+                continue  # it is on another branch
+            if entry["snapshot"] != session["snapshot"]:
+                break
+            wanted, changed_at = entry["parentId"], entry["createdAt"]
+            if not wanted:
+                inherited = entry["type"] != "files"
+                return min(changed_at, int(session["createdAt"])) if inherited else changed_at
+    return changed_at
+
+
+# `sessions` is made anew, since an added column would come after `body` and be slow to reach.
+# `usage` is made anew for its new primary key.
+SQLITE_TABLES = """
+ALTER TABLE meta ADD COLUMN needs_vacuum INTEGER NOT NULL DEFAULT 0;
+
+ALTER TABLE sessions RENAME TO old_sessions;
+CREATE TABLE sessions (
+    namespace TEXT, id TEXT, key TEXT, version INTEGER, user_id TEXT, project_key TEXT,
+    updated_at INTEGER, state TEXT, wake_at INTEGER, files_changed_at INTEGER, body TEXT,
+    UNIQUE (namespace, id)
+);
+
+ALTER TABLE usage RENAME TO old_usage;
+CREATE TABLE usage (
+    namespace TEXT, date TEXT, user_id TEXT, model TEXT, tally TEXT,
+    input_tokens INTEGER, output_tokens INTEGER, cache_read_tokens INTEGER, cache_write_tokens INTEGER,
+    requests INTEGER, tool_calls INTEGER, cost REAL,
+    PRIMARY KEY (namespace, date, user_id, model, tally)
+) WITHOUT ROWID;
+INSERT INTO usage
+    SELECT namespace, date, user_id, model, '', input_tokens, output_tokens, cache_read_tokens,
+        cache_write_tokens, requests, tool_calls, cost
+    FROM old_usage;
+DROP TABLE old_usage;
+
+CREATE TABLE tombstones (key TEXT PRIMARY KEY, deleted_at INTEGER, expires_at INTEGER, body TEXT)
+    WITHOUT ROWID;
+CREATE INDEX tombstones_by_expiry ON tombstones (expires_at)
+"""
+SQLITE_MOVE_SESSION = """
+    INSERT INTO sessions
+    SELECT namespace, id, key, version, user_id, project_key, updated_at,
+        :state, :wake_at, :files_changed_at, :body
+    FROM old_sessions WHERE rowid = :rowid"""
+SQLITE_INDEXES = """
+DROP TABLE old_sessions;
+CREATE INDEX sessions_due ON sessions (wake_at, namespace, id, version) WHERE wake_at IS NOT NULL;
+CREATE INDEX sessions_of_tenant ON sessions (namespace, updated_at, id);
+CREATE INDEX sessions_of_user ON sessions (namespace, user_id, updated_at, id);
+CREATE INDEX sessions_of_project ON sessions (namespace, project_key, updated_at, id)
+    WHERE project_key IS NOT NULL;
+CREATE INDEX sessions_with_files
+    ON sessions (namespace, user_id, project_key, files_changed_at, updated_at, id)
+    WHERE project_key IS NOT NULL AND files_changed_at IS NOT NULL
+"""
+
+
+async def sqlite(store: SqliteDatabase) -> None:
+    await store.script(SQLITE_TABLES)
+    async for rowid, body in store.rows("SELECT rowid, body FROM old_sessions"):
+        columns = await convert_session(parse(body), store.entries)
+        store.change_row(SQLITE_MOVE_SESSION, {**columns, "rowid": rowid})
+    await store.script(SQLITE_INDEXES)
+    async for rowid, body in store.rows("SELECT rowid, body FROM runs"):
+        run = parse(body)
+        convert_run_state(run["state"])
+        store.change_row("UPDATE runs SET body = ? WHERE rowid = ?", (encode(run), rowid))
+
+
+async def mongodb(store: MongoDatabase) -> None:
+    async def session_update(document: Document) -> Document | None:
+        if "state" in document:
+            return None
+        columns = await convert_session(parse(document["body"]), store.entries)
+        present = {name: value for name, value in columns.items() if value is not None}
+        return {"$set": present, "$unset": {"deleted": "", "due": ""}}
+
+    async def run_update(document: Document) -> Document | None:
+        run = parse(document["body"])
+        if "order" in run["state"]:
+            return None
+        convert_run_state(run["state"])
+        return {"$set": {"body": encode(run)}}
+
+    db, exists = store.db, {"$exists": True}
+    # These come first, since they also make the collections of a store whose first start was cut short.
+    await db.sessions.create_index(
+        ["wake_at", "namespace", "id", "version"], partialFilterExpression={"wake_at": exists}
+    )
+    await db.sessions.create_index(
+        ["namespace", "user_id", "project_key", "files_changed_at", "updated_at", "id"],
+        partialFilterExpression={"project_key": exists, "files_changed_at": exists},
+    )
+    await db.usage_metrics.create_index(["namespace", "date", "user_id", "model", "tally"], unique=True)
+    await db.tombstones.create_index(["expires_at"], expireAfterSeconds=0)
+
+    await store.refuse_writes_without("sessions", "state")
+    await store.rewrite("sessions", session_update, unchanged="version")
+    await store.rewrite("runs", run_update, unchanged="ended")
+    await db.usage_metrics.update_many({"tally": {"$exists": False}}, {"$set": {"tally": ""}})
+    await store.drop_index("sessions", "due_1")
+    await store.drop_index("usage_metrics", "namespace_1_date_1_user_id_1_model_1")
