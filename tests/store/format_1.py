@@ -94,9 +94,10 @@ ROWS = {
         a_session("unsent", 0, endings=[ENDED]),
         a_session("thanked", projectKey="p", head="4-a", snapshot="b", updatedAt=99),
         a_session("uploaded", projectKey="p", head="1-a", snapshot="c"),
-        a_session("heir", projectKey="p", snapshot="a"),
+        a_session("heir", projectKey="p", snapshot="b", createdAt=100, updatedAt=100),
+        a_session("orphan", projectKey="p", snapshot="its-source-is-gone"),
         a_session("talking-heir", projectKey="p", head="1-a", snapshot="a"),
-        a_session("fork", projectKey="p", head="1-a", snapshot="a", createdAt=80),
+        a_session("fork", projectKey="p", head="1-a", snapshot="d", createdAt=80),
     ],
     "entries": [
         an_entry("thanked", "1-a", None, "a", 20),
@@ -105,7 +106,7 @@ ROWS = {
         an_entry("thanked", "4-a", "2-a", "b", 99),
         an_entry("uploaded", "1-a", None, "c", 50, "files"),
         an_entry("talking-heir", "1-a", None, "a", 60),
-        an_entry("fork", "1-a", None, "a", 20),
+        an_entry("fork", "1-a", None, "d", 20),
     ],
     "runs": [a_run("waiting", WAITING), a_run("unsent", ENDED)],
     "usage": [

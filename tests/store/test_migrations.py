@@ -144,7 +144,14 @@ async def check_migrated(store):
     due = {each.session_id: each.wake_at for each in await store.due(10**6, None, 99)}
     assert due == {id: s.wake_at for id, s in sessions.items() if s.wake_at is not None}
     changed = {id: s.files_changed_at for id, s in sessions.items() if s.files_changed_at is not None}
-    assert changed == {"thanked": 40, "uploaded": 50, "heir": 10, "talking-heir": 10, "fork": 20}
+    assert changed == {
+        "thanked": 40,
+        "uploaded": 50,
+        "heir": 40,
+        "orphan": 10,
+        "talking-heir": 10,
+        "fork": 20,
+    }
     assert (await store.latest_in_project("acme", "user-1", "p")).id == "uploaded"
     [usage] = await store.usage("acme", DAY, DAY, ["user_id", "model"])
     assert usage == UsageRow(**format_1.ROWS["usage"][0])
@@ -234,6 +241,7 @@ def migrate_until_killed(settings, steps):
     asyncio.run(start_and_stop(settings))
 
 
+@pytest.mark.timeout(300)
 async def test_a_migration_that_is_killed_at_any_step_is_finished_by_the_next_start(old):
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload([__name__])

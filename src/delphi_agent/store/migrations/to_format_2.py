@@ -4,16 +4,20 @@ A session gets a `state` and the time at which its files changed. Steers and run
 a tally, and tombstones are new.
 """
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 
 from delphi_agent.data import digest
 from delphi_agent.store.migrations.tools import Document, MongoDatabase, SqliteDatabase, encode, parse
 
 Entries = Callable[[str, int], AsyncGenerator[Document]]
+# Given a session, the bodies of its user's most recent sessions in its project.
+Neighbours = Callable[[Document], AsyncIterator[str]]
+
+NEIGHBOURS = 20
 
 
-async def convert_session(session: Document, entries: Entries) -> Document:
+async def convert_session(session: Document, entries: Entries, neighbours: Neighbours) -> Document:
     """Changes a session's document, and returns the columns that change with it."""
     # Format 1 did not tell a half-made session from a deleted one. The sweep purges both.
     session["state"] = "deleted" if session.pop("deleted") else "ready"
@@ -22,7 +26,7 @@ async def convert_session(session: Document, entries: Entries) -> Document:
     session["steers"] = [_steer(session, place, message) for place, message in enumerate(session["steers"])]
     for run in filter(None, [session["active"], *session["queue"], *session["outbox"]]):
         convert_run_state(run)
-    session["filesChangedAt"] = await _files_changed_at(session, entries)
+    session["filesChangedAt"] = await _files_changed_at(session, entries, neighbours)
     return {
         "state": session["state"],
         "wake_at": _wake_at(session),
@@ -60,24 +64,43 @@ def _wake_at(session: Document) -> int | None:
     return wake_at
 
 
-async def _files_changed_at(session: Document, entries: Entries) -> int | None:
-    """The time of the entry from which on the session's branch has had the files that it has now."""
+async def _files_changed_at(session: Document, entries: Entries, neighbours: Neighbours) -> int | None:
+    """Files that a session inherited count from when they were changed, not from when it got them."""
     if not session["snapshot"]:
         return None
+    since, inherited = await _has_its_files_since(session, entries)
+    if not (inherited and session["projectKey"]):
+        return since
+    # Format 1 did not record the source. It is the oldest session that has the same files, if one still has.
+    source = session
+    async for body in neighbours(session):
+        other = parse(body)
+        if other["snapshot"] == session["snapshot"] and other["createdAt"] < source["createdAt"]:
+            source = other
+    if source is session:
+        return since
+    source_since, _ = await _has_its_files_since(source, entries)
+    return min(since, source_since)
+
+
+async def _has_its_files_since(session: Document, entries: Entries) -> tuple[int, bool]:
+    """Walks back along the session's branch. Also says whether the session began with these files."""
     if not session["head"]:
-        return int(session["createdAt"])  # it inherited them from its project
-    wanted, changed_at = session["head"], int(session["updatedAt"])
+        return session["createdAt"], True
+    wanted, since = session["head"], session["updatedAt"]
     async with aclosing(entries(session["key"], int(wanted.partition("-")[0]))) as newest_first:
         async for entry in newest_first:
             if entry["id"] != wanted:
                 continue  # it is on another branch
             if entry["snapshot"] != session["snapshot"]:
                 break
-            wanted, changed_at = entry["parentId"], entry["createdAt"]
+            wanted, since = entry["parentId"], entry["createdAt"]
             if not wanted:
-                inherited = entry["type"] != "files"
-                return min(changed_at, int(session["createdAt"])) if inherited else changed_at
-    return changed_at
+                # A fork's entries are older than the fork itself.
+                return (
+                    (since, False) if entry["type"] == "files" else (min(since, session["createdAt"]), True)
+                )
+    return since, False
 
 
 # `sessions` is made anew, since an added column would come after `body` and be slow to reach.
@@ -109,6 +132,9 @@ CREATE TABLE tombstones (key TEXT PRIMARY KEY, deleted_at INTEGER, expires_at IN
     WITHOUT ROWID;
 CREATE INDEX tombstones_by_expiry ON tombstones (expires_at)
 """
+SQLITE_NEIGHBOURS = f"""
+    SELECT body FROM old_sessions WHERE namespace = ? AND project_key = ? AND user_id = ?
+    ORDER BY updated_at DESC, id DESC LIMIT {NEIGHBOURS}"""
 SQLITE_MOVE_SESSION = """
     INSERT INTO sessions
     SELECT namespace, id, key, version, user_id, project_key, updated_at,
@@ -128,9 +154,14 @@ CREATE INDEX sessions_with_files
 
 
 async def sqlite(store: SqliteDatabase) -> None:
+    async def neighbours(session: Document) -> AsyncIterator[str]:
+        project = session["namespace"], session["projectKey"], session["userId"]
+        async for (body,) in store.rows(SQLITE_NEIGHBOURS, *project):
+            yield body
+
     await store.script(SQLITE_TABLES)
     async for rowid, body in store.rows("SELECT rowid, body FROM old_sessions"):
-        columns = await convert_session(parse(body), store.entries)
+        columns = await convert_session(parse(body), store.entries, neighbours)
         store.change_row(SQLITE_MOVE_SESSION, {**columns, "rowid": rowid})
     await store.script(SQLITE_INDEXES)
     async for rowid, body in store.rows("SELECT rowid, body FROM runs"):
@@ -140,10 +171,17 @@ async def sqlite(store: SqliteDatabase) -> None:
 
 
 async def mongodb(store: MongoDatabase) -> None:
+    async def neighbours(session: Document) -> AsyncIterator[str]:
+        where = {"namespace": session["namespace"], "project_key": session["projectKey"]}
+        where["user_id"] = session["userId"]
+        sort = [("updated_at", -1), ("id", -1)]
+        async for document in store.db.sessions.find(where, {"body": 1}, sort=sort, limit=NEIGHBOURS):
+            yield document["body"]
+
     async def session_update(document: Document) -> Document | None:
         if "state" in document:
             return None
-        columns = await convert_session(parse(document["body"]), store.entries)
+        columns = await convert_session(parse(document["body"]), store.entries, neighbours)
         present = {name: value for name, value in columns.items() if value is not None}
         return {"$set": present, "$unset": {"deleted": "", "due": ""}}
 
