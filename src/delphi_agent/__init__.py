@@ -26,7 +26,7 @@ _EXPORTS = {
     "llm.scripted": ["ScriptedModel", "call", "fail", "say", "think"],
     "sdk.answers": ["allow", "deny", "tool_result"],
     "sdk.client": ["Delphi"],
-    "sdk.events": ["Event"],
+    "protocol.events": ["Event"],
     "sdk.results": ["Result", "RunAborted", "RunFailed"],
     "sdk.run": ["Run"],
     "sdk.session": ["Session"],
@@ -61,13 +61,13 @@ if TYPE_CHECKING:
     from delphi_agent.llm.scripted import fail as fail
     from delphi_agent.llm.scripted import say as say
     from delphi_agent.llm.scripted import think as think
+    from delphi_agent.protocol.events import Event as Event
     from delphi_agent.protocol.runs import ClientTool as ClientTool
     from delphi_agent.protocol.runs import PendingInput as PendingInput
     from delphi_agent.sdk.answers import allow as allow
     from delphi_agent.sdk.answers import deny as deny
     from delphi_agent.sdk.answers import tool_result as tool_result
     from delphi_agent.sdk.client import Delphi as Delphi
-    from delphi_agent.sdk.events import Event as Event
     from delphi_agent.sdk.results import Result as Result
     from delphi_agent.sdk.results import RunAborted as RunAborted
     from delphi_agent.sdk.results import RunFailed as RunFailed

@@ -1,9 +1,14 @@
 """Errors that reach a caller. Each message says what is wrong and what to do about it."""
 
 import time
+from typing import Literal
+
+RejectionReason = Literal["SESSION_BUSY", "QUEUE_FULL", "CONCURRENT_SESSIONS", "DAILY_TOKENS"]
 
 
 class DelphiError(Exception):
+    """The base of all errors that have an HTTP status."""
+
     status = 500
     code = "internal"
 
@@ -15,30 +20,44 @@ class DelphiError(Exception):
 
 
 class BadRequest(DelphiError):
+    """The input is wrong, and sending it again would not help."""
+
     status, code = 400, "bad_request"
 
 
 class Unauthorized(DelphiError):
+    """The caller has no identity."""
+
     status, code = 401, "unauthorized"
 
 
 class Forbidden(DelphiError):
+    """The caller may not do this."""
+
     status, code = 403, "forbidden"
 
 
 class NotFound(DelphiError):
+    """There is no such thing, or it is somebody else's."""
+
     status, code = 404, "not_found"
 
 
 class Conflict(DelphiError):
+    """The session is busy, or the request clashes with an earlier one."""
+
     status, code = 409, "conflict"
 
 
 class TooLarge(DelphiError):
+    """The input is past a limit of size."""
+
     status, code = 413, "too_large"
 
 
 class RateLimited(DelphiError):
+    """The tenant is at a limit, and may try again after `retry_after` seconds."""
+
     status, code = 429, "rate_limited"
     retry_after = 1
 
@@ -51,6 +70,14 @@ class Unavailable(DelphiError):
 
 class ConfigError(Exception):
     """The server cannot start as it is set up."""
+
+
+class Rejected(Exception):
+    """A limit keeps a chat request from running. The caller gets a `quota_rejected` event."""
+
+    def __init__(self, reason: RejectionReason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 def refusal(reason: str, message: str) -> DelphiError:

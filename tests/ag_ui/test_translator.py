@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 from ag_ui.core import RunAgentInput
 
-from delphi_agent.runtime.events.frames import envelope_of, unlogged_event, with_subagent
+from delphi_agent.coordination.base import Event
+from delphi_agent.runtime.events.frames import envelope_of, with_subagent
 from delphi_agent.server.ag_ui.outbound import Translator
 
 USAGE = {"inputTokens": 1, "outputTokens": 1, "cacheReadTokens": 0, "cacheWriteTokens": 0}
@@ -18,7 +19,7 @@ def translate(*events, subagent=None):
     members = envelope_of("acme", "user-1", "t", "r")
     members = with_subagent(members, subagent) if subagent else members
     frames = Translator(input, SimpleNamespace(done=True), []).encode(
-        [unlogged_event(n, members, d) for n, d in events]
+        [Event(0, name, "", members, json.dumps(data).encode()) for name, data in events]
     )
     return [json.loads(frame.removeprefix(b"data: ")) for frame in frames.split(b"\n\n")[:-1]]
 

@@ -6,6 +6,7 @@ from delphi_agent.errors import Unavailable
 from delphi_agent.llm.messages import Usage
 from delphi_agent.llm.scripted import Step, call
 from delphi_agent.tenancy import ledger
+from delphi_agent.tenancy.ledger import Account
 from tests.support.rig import CALLER
 
 
@@ -26,7 +27,7 @@ async def test_rows_wait_out_an_outage_and_count_once(rig, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(rig.node.store, "commit", away)
         rig.node.ledger.audit(CALLER, None, "noted")
-        rig.node.ledger.spend(CALLER, rig.model.model, Usage(input_tokens=5))
+        rig.node.ledger.spend(Account(CALLER, rig.model.model), Usage(input_tokens=5))
         with pytest.raises(Unavailable):
             await rig.node.ledger.flush()
     assert [row["action"] for row in await rig.get("/api/audit")] == ["noted"]
@@ -36,7 +37,7 @@ async def test_rows_wait_out_an_outage_and_count_once(rig, monkeypatch):
 async def test_the_daily_total_counts_at_once_and_restarts_with_the_day(rig, monkeypatch):
     books = rig.node.ledger
     assert await books.tokens_today("acme") == 0
-    books.spend(CALLER, rig.model.model, Usage(input_tokens=5, output_tokens=2))
+    books.spend(Account(CALLER, rig.model.model), Usage(input_tokens=5, output_tokens=2))
     assert (await books.tokens_today("acme"), await books.tokens_today("rival")) == (7, 0)
     monkeypatch.setattr(ledger, "today", lambda: "2999-01-01")
     assert await books.tokens_today("acme") == 0

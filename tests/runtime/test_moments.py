@@ -96,7 +96,7 @@ async def test_an_abort_before_any_commit_of_a_run_leaves_nothing_open(rig, monk
     assert names.count("subagent_started") == names.count("subagent_completed") + names.count(
         "subagent_failed"
     )
-    assert rig.node.subagent_slots == {}
+    assert rig.node.subagent_slots.held == {}
     rig.replies.clear()
     assert (await rig.send(prompt="again"))[-1][1]["finalText"] == "ok"
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from delphi_agent.llm.scripted import call, say
-from delphi_agent.runtime.events import streams
+from delphi_agent.runtime.events import readers
 from tests.support.rig import read_all
 
 
@@ -33,7 +33,7 @@ async def test_a_reader_that_stops_gets_no_growing_queue_and_misses_nothing(rig)
     stalled = await rig.start(prompt="go")
     assert (await rig.get(f"/api/runs/{stalled.run_id}", wait=60))["status"] == "COMPLETED"
     waiting = await stalled.read()
-    assert len(waiting) < 2 * streams.MOST_WAITING
+    assert len(waiting) < 2 * readers.MOST_WAITING
     names = [event.name for event in waiting] + [name for name, _ in await read_all(stalled)]
     assert (names.count("tool_completed"), names.count("resync"), names[-1]) == (100, 0, "run_completed")
 

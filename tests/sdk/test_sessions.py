@@ -11,10 +11,9 @@ from typing import get_args
 import pytest
 
 from delphi_agent import BadRequest, Conflict, NotFound, TooLarge, allow, create_app
-from delphi_agent.protocol.events import EVENT_TYPES
+from delphi_agent.protocol.events import EVENT_TYPES, Event
 from delphi_agent.protocol.requests import Command
 from delphi_agent.sdk import api
-from delphi_agent.sdk.events import Event
 from tests.support.clients import settings_in, write
 
 

@@ -9,7 +9,6 @@ import httpx
 from delphi_agent.app import create_app
 from delphi_agent.llm.scripted import ScriptedModel, is_summary
 from delphi_agent.protocol.requests import ChatRequest, parse
-from delphi_agent.runtime.commands import dispatch as chat
 from delphi_agent.tenancy.identity import Caller
 from tests.support.toolbench import settings_in
 
@@ -57,7 +56,7 @@ class Rig:
         return gate
 
     async def start(self, session="main", **body):
-        return await chat.handle(self.node, CALLER, parse(ChatRequest, {"sessionId": session, **body}))
+        return await self.node.chat.handle(CALLER, parse(ChatRequest, {"sessionId": session, **body}))
 
     async def send(self, session="main", **body):
         return await read_all(await self.start(session, **body))

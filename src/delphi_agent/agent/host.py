@@ -1,18 +1,18 @@
 """What the loop needs from its surroundings."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from delphi_agent.agent.arguments import validate
 from delphi_agent.agent.context import Context, Step
 from delphi_agent.agent.tools import Output, Tool, ToolError
+from delphi_agent.data import Record
 from delphi_agent.llm.messages import ToolCall, UserMessage
 from delphi_agent.llm.provider import Provider, Request
 from delphi_agent.llm.reply import Reply
-
-Data = dict[str, Any]
+from delphi_agent.protocol import events
 
 
 class Host:
@@ -24,24 +24,30 @@ class Host:
     def __init__(
         self,
         tools: Iterable[Tool[Any]] = (),
-        on_event: Callable[[str, Data], None] = lambda name, data: None,
+        on_event: Callable[[str, dict[str, Any]], None] = lambda name, data: None,
         context: Context | None = None,
     ) -> None:
         self.tools = {tool.name: tool for tool in tools}
         self.offered: Sequence[Tool[Any]] = list(self.tools.values())
-        self.emit = on_event
-        self.on_delta: Callable[[str, str], None] = lambda name, text: on_event(name, {"delta": text})
+        self._on_event = on_event
         self.context = context or Context()
         self.steering: deque[UserMessage] = deque()
         self.follow_ups: deque[UserMessage] = deque()
         self.turns = 0
         self.running: set[str] = set()  # the calls that were announced and have no result yet
 
+    def emit(self, event: Record) -> None:
+        self._on_event(events.EVENT_NAMES[type(event)], event.model_dump())
+
+    def on_delta(self, name: str, text: str) -> None:
+        """Gets each piece of text or thinking. There are so many that no event object is made for them."""
+        self._on_event(name, {"delta": text})
+
     async def record(self, step: Step) -> None:
-        """Keeps a step, then says so. Once begun it finishes, even during an abort."""
+        """Keeps a step, then emits its events. Once begun it finishes, even during an abort."""
         self.context.apply(step)
-        for name, data in events_of(step):
-            self.emit(name, data)
+        for event in events_of(step):
+            self.emit(event)
 
     async def take_steering(self) -> None:
         """Runs before each model call."""
@@ -54,7 +60,7 @@ class Host:
             await self.record(self.follow_ups.popleft())
 
     async def before_model_call(self) -> None:
-        """Also runs before each retry and each summary."""
+        """Runs before each model call, retries and summaries included."""
 
     async def stream(self, provider: Provider, request: Request, reply: Reply) -> None:
         await provider.stream(request, reply)
@@ -67,31 +73,44 @@ class Host:
         return nullcontext()
 
     async def execute(self, call: ToolCall) -> Output:
-        tool = self.tool_for(call)
+        tool = find_tool(call, self.tools, self.offered)
         return await tool.run(validate(tool, call), None)
 
-    def tool_for(self, call: ToolCall) -> Tool[Any]:
-        if tool := self.tools.get(call.name):
-            return tool
-        names = ", ".join(tool.name for tool in self.offered) or "none"
-        raise ToolError(f"There is no tool named {call.name!r}. The tools are: {names}.")
+
+def find_tool(call: ToolCall, tools: Mapping[str, Tool[Any]], offered: Sequence[Tool[Any]]) -> Tool[Any]:
+    if tool := tools.get(call.name):
+        return tool
+    names = ", ".join(tool.name for tool in offered) or "none"
+    raise ToolError(f"There is no tool named {call.name!r}. The tools are: {names}.")
 
 
-def events_of(step: Step) -> list[tuple[str, Data]]:
-    """The events that report a recorded step."""
+def events_of(step: Step, entry_id: str = "", files: Sequence[str] = ()) -> Iterator[Record]:
+    """The events that report a recorded step. A host that stores it names its entry and its files."""
     if step.role == "user":
-        end = {"role": "user", "text": step.text, "stopReason": None, "usage": None}
-        return [("message_start", {"role": "user"}), ("message_end", end)]
-    if step.role == "assistant":
-        data: Data = {"role": "assistant", "text": step.text, "stopReason": step.stop_reason}
-        return [("message_end", {**data, "usage": step.usage.model_dump(), "error": step.error})]
-    if step.role == "tool":
-        data = {"toolCallId": step.tool_call_id, "toolName": step.tool_name, "result": step.text}
-        events = [("tool_completed", {**data, "isError": step.is_error, "details": step.details})]
+        yield events.MessageStart(role="user")
+        yield events.MessageEnd(role="user", entry_id=entry_id, text=step.text)
+    elif step.role == "assistant":
+        yield events.MessageEnd(
+            role="assistant",
+            entry_id=entry_id,
+            text=step.text,
+            stop_reason=step.stop_reason,
+            usage=step.usage,
+            error=step.error,
+        )
+    elif step.role == "tool":
+        yield events.ToolCompleted(
+            tool_call_id=step.tool_call_id,
+            tool_name=step.tool_name,
+            entry_id=entry_id,
+            result=step.text,
+            is_error=step.is_error,
+            details=step.details,
+            files=list(files),
+        )
         if step.pin == "plan" and step.details:
-            events.append(("plan_updated", dict(step.details["plan"])))
-        return events
-    if step.role == "compaction":
-        data = {"summary": step.summary.text, "kept": step.kept, "tokensBefore": step.tokens_before}
-        return [("compacted", data)]
-    return []
+            yield events.PlanUpdated.model_validate(step.details["plan"])
+    elif step.role == "compaction":
+        yield events.Compacted(
+            entry_id=entry_id, summary=step.summary.text, kept=step.kept, tokens_before=step.tokens_before
+        )

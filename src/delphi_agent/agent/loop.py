@@ -5,15 +5,16 @@ same to it. To abort it, cancel its task: what had been streamed is recorded fir
 """
 
 import asyncio
-from collections.abc import Awaitable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import groupby
 
 from delphi_agent.agent.host import Host
 from delphi_agent.agent.tools import Interrupted, Output
 from delphi_agent.agent.turn import Agent, Stop, next_reply
 from delphi_agent.llm.messages import AssistantMessage, ToolCall
-from delphi_agent.tasks import cancel_all, is_cancellation
+from delphi_agent.protocol.events import ToolStarted
+from delphi_agent.tasks import cancel_all, is_cancellation, uninterrupted
 
 SIDE_BY_SIDE = 16
 CUT_OFF = "Not run: the reply hit the output limit, so the arguments may be incomplete. Send the call again."
@@ -41,58 +42,73 @@ async def run(agent: Agent, host: Host) -> AssistantMessage:
 async def close_calls(host: Host, reason: str) -> None:
     """Gives each open call an error result."""
     for call in host.context.open_calls()[1]:
-        _announce(host, call)
         await _record(host, call, Output(reason, is_error=True))
 
 
 async def _answer_calls(host: Host, calls: Sequence[ToolCall]) -> None:
+    def side_by_side(call: ToolCall) -> bool:
+        return call.name in host.tools and host.tools[call.name].runs_side_by_side
+
     try:
         await host.before_calls(calls)
-        for parallel, found in groupby(calls, lambda c: c.name in host.tools and host.tools[c.name].parallel):
+        for together, found in groupby(calls, side_by_side):
             group = list(found)
-            if parallel and len(group) > 1:
+            if together and len(group) > 1:
                 await _answer_together(host, group)
-                continue
-            for call in group:
-                async with host.guard(call):
-                    await _answer(host, call, _execute(host, call))
+            else:
+                for call in group:
+                    await _answer(host, call)
     except asyncio.CancelledError:
         await close_calls(host, "Not finished: the run was stopped.")
         raise
 
 
 async def _answer_together(host: Host, calls: Sequence[ToolCall]) -> None:
+    """Runs the calls at the same time, and records their results in the order of the calls."""
     places = asyncio.Semaphore(SIDE_BY_SIDE)
-
-    async def execute(call: ToolCall) -> Output:
-        async with places:
-            return await _execute(host, call)
-
-    tasks = [asyncio.create_task(execute(call)) for call in calls]
+    tasks: list[asyncio.Task[None]] = []
+    for call in calls:
+        tasks.append(asyncio.create_task(_answer(host, call, places, tasks[-1] if tasks else None)))
     try:
-        for call, task in zip(calls, tasks, strict=True):
+        for task in tasks:
             await asyncio.wait([task])
-            await _answer(host, call, task)
-    except asyncio.CancelledError:
-        await cancel_all(tasks)
-        for call, task in zip(calls, tasks, strict=True):  # those that had finished keep their results
-            if call in host.context.open_calls()[1]:
-                with suppress(asyncio.CancelledError):
-                    await _answer(host, call, task)
-        raise
+            task.result()
     finally:
-        await cancel_all(task for task in tasks if not task.done())
+        await cancel_all(tasks)
 
 
-async def _answer(host: Host, call: ToolCall, work: Awaitable[Output]) -> None:
-    try:
-        output = await work
-    except asyncio.CancelledError as abort:
-        so_far = f"{abort.__cause__}\n\n" if isinstance(abort.__cause__, Interrupted) else ""
-        _announce(host, call)
-        await _record(host, call, Output(f"{so_far}Aborted: the run was stopped.".lstrip(), is_error=True))
-        raise
-    await _record(host, call, output)
+async def _answer(
+    host: Host,
+    call: ToolCall,
+    places: asyncio.Semaphore | None = None,
+    previous: asyncio.Task[None] | None = None,
+) -> None:
+    """Runs one call, and records its result after the task that answers the `previous` call has ended."""
+    async with host.guard(call):
+        try:
+            async with places or nullcontext():
+                output = await _execute(host, call)
+        except asyncio.CancelledError as abort:
+            so_far = f"{abort.__cause__}\n\n" if isinstance(abort.__cause__, Interrupted) else ""
+            output = Output(f"{so_far}Aborted: the run was stopped.".lstrip(), is_error=True)
+            await _record_after(previous, host, call, output)
+            raise
+        await _record_after(previous, host, call, output)
+
+
+async def _record_after(
+    previous: asyncio.Task[None] | None, host: Host, call: ToolCall, output: Output
+) -> None:
+    if not previous:
+        return await _record(host, call, output)
+
+    async def in_turn() -> None:
+        await asyncio.wait([previous])
+        if not previous.cancelled():
+            previous.result()  # if the earlier result could not be recorded, this one must not be
+        await _record(host, call, output)
+
+    await uninterrupted(in_turn())  # a call that has finished keeps its result, also in an abort
 
 
 async def _execute(host: Host, call: ToolCall) -> Output:
@@ -108,9 +124,10 @@ async def _execute(host: Host, call: ToolCall) -> Output:
 def _announce(host: Host, call: ToolCall) -> None:
     if call.id not in host.running:
         host.running.add(call.id)
-        host.emit("tool_started", {"toolCallId": call.id, "toolName": call.name, "args": call.arguments})
+        host.emit(ToolStarted(tool_call_id=call.id, tool_name=call.name, args=call.arguments))
 
 
 async def _record(host: Host, call: ToolCall, output: Output) -> None:
+    _announce(host, call)
     host.running.discard(call.id)
     await host.record(output.answering(call))

@@ -28,6 +28,8 @@ class ToolError(Exception):
 
 @dataclass(slots=True)
 class Output:
+    """What a tool returns."""
+
     text: str
     is_error: bool = False
     images: list[Image] = field(default_factory=list)
@@ -69,6 +71,11 @@ class Tool(ToolSpec, Generic[C]):
     changes_files: bool = False  # its result is committed with a snapshot
     repeatable: bool = False  # has no effect outside the workspace, so it may run again after a crash
     prepare: Callable[[Arguments], Arguments] | None = None  # mends known misshapes before validation
+
+    @property
+    def runs_side_by_side(self) -> bool:
+        """A call that changes files always runs alone, so that its snapshot holds its changes only."""
+        return self.parallel and not self.changes_files
 
 
 def legal_name(text: str) -> str:

@@ -15,6 +15,8 @@ from delphi_agent.llm.messages import Message, UserMessage
 from delphi_agent.llm.models import Model
 from delphi_agent.llm.provider import Provider, Request
 from delphi_agent.llm.reply import Reply
+from delphi_agent.protocol import events
+from delphi_agent.protocol.runs import FailureType
 from delphi_agent.tasks import is_cancellation
 
 T = TypeVar("T")
@@ -25,6 +27,8 @@ LONGEST_WAIT = 60
 
 @dataclass
 class Agent:
+    """A model and the way to ask it. The conversation and the tools belong to the host."""
+
     model: Model
     provider: Provider
     system: str = ""
@@ -37,7 +41,7 @@ class Agent:
 class Stop(Exception):
     """Ends a run as failed."""
 
-    def __init__(self, failure_type: str, message: str) -> None:
+    def __init__(self, failure_type: FailureType, message: str) -> None:
         super().__init__(message)
         self.failure_type = failure_type
 
@@ -102,7 +106,7 @@ async def _attempt(agent: Agent, host: Host) -> None:
     messages = host.context.repaired(model)
     request = Request(model, agent.system, messages, host.offered, allowance, True, agent.cache_scope)
     reply = Reply(model, host.on_delta, host.context.has_call)
-    host.emit("message_start", {"role": "assistant"})
+    host.emit(events.MessageStart(role="assistant"))
     try:
         await host.stream(agent.provider, request, reply)
     except ModelError as error:
@@ -144,8 +148,11 @@ async def _retrying(agent: Agent, host: Host, call: Callable[[], Awaitable[T]]) 
                 agent.model, agent.fallback, attempt, delay = agent.fallback, None, 0, 0
             else:
                 raise
-            data = {"attempt": attempt, "delayMs": int(delay * 1000), "modelId": agent.model.id}
-            host.emit("retrying", {**data, "message": str(error)})
+            host.emit(
+                events.Retrying(
+                    attempt=attempt, delay_ms=int(delay * 1000), model_id=agent.model.id, message=str(error)
+                )
+            )
         await asyncio.sleep(delay)
 
 

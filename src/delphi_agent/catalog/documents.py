@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from delphi_agent.data import Record
+from delphi_agent.protocol import views
 
 MAX_FILE_BYTES = 1 << 20
 MAX_FRONTMATTER = 64 << 10
@@ -23,12 +23,8 @@ _PLAIN_VALUE = re.compile(
 )
 
 
-class Problem(Record):
+class Problem(views.Problem):
     """Why a file was left out of the catalog."""
-
-    file: str
-    cause: str
-    namespace: str | None = None  # the one tenant that may be told; None for what all tenants share
 
     @classmethod
     def of(cls, root: Path, file: Path, cause: str | Exception, namespace: str | None = None) -> "Problem":

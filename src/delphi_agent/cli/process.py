@@ -15,7 +15,6 @@ import uvloop
 from delphi_agent.app import create_app
 from delphi_agent.errors import ConfigError
 from delphi_agent.llm.demo import NOTICE, demo_model
-from delphi_agent.runtime import lifecycle
 from delphi_agent.runtime.node import Node
 from delphi_agent.settings.schema import Settings
 from delphi_agent.telemetry import logs, tracing
@@ -80,7 +79,7 @@ async def _serve(settings: Settings, demo: bool, listener: socket.socket, superv
         node = app.node
 
         async def drain(timeout: float) -> None:
-            await lifecycle.drain(node, timeout)
+            await node.drain(timeout)
             server.should_exit = True
 
         draining: list[asyncio.Task[None]] = []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 if TYPE_CHECKING:
-    from delphi_agent.sdk.events import Event
+    from delphi_agent.protocol.events import Event
 
 WIDTH = 100  # of a line of progress
 RESULT_LINES = 3

@@ -1,1 +1,1 @@
-"""Requests, views and events: what the server and its clients say to each other."""
+"""Requests, views and events, each defined once for the runtime, the server and the SDK."""

@@ -5,14 +5,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator, model_validator
 
-from delphi_agent.agent.arguments import check_schema
-from delphi_agent.agent.tools import legal_name
 from delphi_agent.data import Given, Record, explain, nested_deeper
-from delphi_agent.errors import BadRequest, Forbidden, TooLarge
+from delphi_agent.errors import BadRequest, TooLarge
 from delphi_agent.protocol.fields import checked_fields
 from delphi_agent.protocol.runs import Answer, ClientTool
-from delphi_agent.tenancy.identity import Caller
-from delphi_agent.tenancy.names import check_tenant
 
 R = TypeVar("R", bound=BaseModel)
 
@@ -38,12 +34,6 @@ def check_session_id(session_id: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", session_id):
         raise BadRequest("A session id must be 1 to 128 letters, digits, _ or -.")
     return session_id
-
-
-def check_namespace(caller: Caller, namespace: str | None) -> None:
-    if namespace and namespace != caller.tenant:
-        check_tenant(namespace)
-        raise Forbidden("The namespace must be the caller's own tenant.")
 
 
 def parse(kind: type[R], body: Any) -> R:
@@ -74,17 +64,29 @@ class Attachment(Record):
 
 
 class CommandArgs(Given):
+    """The arguments of a command. Each description names the commands that take it."""
+
     run_id: Label | None = Field(None, description="abort: the run to stop; by default the active one")
+    # Left out of the JSON while unset, so that a request's hash still matches the receipts stored without it.
+    steer_id: Label | None = Field(
+        None,
+        description="abort: the pending steer to withdraw, in place of a run",
+        exclude_if=lambda id: id is None,
+    )
     keep: StrictInt = Field(20, ge=0, description="compact: how many of the newest messages stay")
     entry_id: Label | None = Field(None, description="fork (by default the head) and navigate")
     responses: list[Answer] = Field(default_factory=list, max_length=1000, description="respond")
 
 
 class Renaming(Record):
+    """A session's new name."""
+
     name: Label
 
 
 class NewSession(Record):
+    """Names a session, and makes the choices that stick to it."""
+
     namespace: str | None = None
     session_id: str | None = Field(
         None, description="Absent: a new id. With a prompt, an unknown id is created."
@@ -112,6 +114,8 @@ class NewSession(Record):
 
 
 class ChatRequest(NewSession):
+    """A prompt or a command."""
+
     prompt: str | None = None
     queue_mode: QueueMode = "REJECT"
     command: Command | None = None
@@ -138,32 +142,20 @@ class ChatRequest(NewSession):
             raise ValueError("prompt: it is missing or blank")
         if self.command == "navigate" and not self.command_args.entry_id:
             raise ValueError("commandArgs.entryId: navigate needs the entry to move to")
+        if self.command_args.run_id and self.command_args.steer_id:
+            raise ValueError("commandArgs: give either runId or steerId")
         if self.command == "respond" and not self.command_args.responses:
             raise ValueError("commandArgs.responses: respond needs at least one")
         if any(nested_deeper(answer.result) for answer in self.command_args.responses):
             raise ValueError("commandArgs.responses: a result is nested too deeply")
         for tool in self.tools:
-            if legal_name(tool.name) != tool.name:
+            if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
                 raise ValueError("tools: a name must be 1 to 64 letters, digits, _ or -")
             if tool.input_schema.setdefault("type", "object") != "object":
                 raise ValueError(f"tools.{tool.name}.inputSchema: its type must be object")
         return self
 
-    def check_schemas(self) -> None:
-        """Slow for large ones, so it is for a thread to call."""
-        if self.output_schema is not None:
-            _check_schema("outputSchema", self.output_schema)
-        for tool in self.tools:
-            _check_schema(f"tools.{tool.name}.inputSchema", tool.input_schema)
-
 
 def _check_size(name: str, text: str | None, limit: int) -> None:
     if text and (len(text) > limit or len(text.encode()) > limit):
         raise TooLarge(f"{name} is over {limit >> 10} KiB. Upload long material as a file.")
-
-
-def _check_schema(name: str, schema: dict[str, Any]) -> None:
-    try:
-        check_schema(schema)
-    except ValueError as error:
-        raise BadRequest(f"{name}: {error}") from None

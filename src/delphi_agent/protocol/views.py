@@ -1,15 +1,26 @@
 """The records that the API answers with."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from delphi_agent.catalog.documents import Problem
-from delphi_agent.data import Record, iso
+from pydantic import Field
+
+from delphi_agent.data import Record
 from delphi_agent.llm.messages import Image, StopReason, Text, Thinking, ToolCall, Usage
 from delphi_agent.protocol.runs import FailureType, PendingInput, Status, SubagentState
-from delphi_agent.store.records import Entry, Run, Session, UsageRow
+
+
+class PendingSteer(Record):
+    """A steer that no run has taken yet."""
+
+    id: str
+    text: str  # its first 10,000 characters
+    user_id: str
+    created_at: str
 
 
 class SessionView(Record):
+    """A conversation, with its choices and what is under way in it."""
+
     id: str
     namespace: str
     user_id: str
@@ -22,31 +33,14 @@ class SessionView(Record):
     head_entry_id: str | None
     active_run_id: str | None
     queued_run_ids: list[str]
+    pending_steers: list[PendingSteer] = Field(default_factory=list)
     created_at: str
     updated_at: str
 
-    @classmethod
-    def of(cls, session: Session) -> Self:
-        options = session.options
-        return cls(
-            id=session.id,
-            namespace=session.tenant,
-            user_id=session.user_id,
-            name=options.name,
-            project_key=session.project_key,
-            agent=options.agent,
-            provider=options.provider,
-            model_id=options.model_id,
-            forked_from=session.forked_from,
-            head_entry_id=session.head,
-            active_run_id=session.active_id,
-            queued_run_ids=[run.id for run in session.queue],
-            created_at=iso(session.created_at),
-            updated_at=iso(session.updated_at),
-        )
-
 
 class RunView(Record):
+    """One prompt's work, from its acceptance to its ending."""
+
     id: str
     session_id: str
     user_id: str
@@ -64,17 +58,9 @@ class RunView(Record):
     started_at: str | None
     ended_at: str | None
 
-    @classmethod
-    def of(cls, run: Run) -> Self:
-        fields = vars(run.state)
-        times = {
-            name: fields[name] and iso(fields[name]) for name in ("created_at", "started_at", "ended_at")
-        }
-        return cls.model_validate({**fields, **times, "session_id": run.session_id})
-
 
 class EntryView(Record):
-    """The fields from `role` on are set where they apply."""
+    """A node of a session's tree. The fields from `role` on are set where they apply."""
 
     id: str
     parent_id: str | None
@@ -96,17 +82,10 @@ class EntryView(Record):
     details: dict[str, Any] | None = None
     subagent: SubagentState | None = None
 
-    @classmethod
-    def of(cls, entry: Entry) -> Self:
-        fields = {**vars(entry), "created_at": iso(entry.created_at)}
-        if entry.message:
-            fields |= {**vars(entry.message), "text": entry.message.text}
-        elif entry.compaction:
-            fields["text"] = entry.compaction.summary.text
-        return cls.model_validate(fields)
-
 
 class ModelView(Record):
+    """A model that a request may choose."""
+
     id: str
     provider: str
     name: str
@@ -118,6 +97,8 @@ class ModelView(Record):
 
 
 class AgentView(Record):
+    """An agent that a request may choose."""
+
     name: str
     description: str
     provider: str
@@ -126,7 +107,17 @@ class AgentView(Record):
     default: bool
 
 
+class Problem(Record):
+    """Why a file was left out of the catalog."""
+
+    file: str
+    cause: str
+    namespace: str | None = None  # the one tenant that may be told; None for what all tenants share
+
+
 class Reloaded(Record):
+    """What the catalog holds after a reload, and what was left out."""
+
     skills: int
     prompts: int
     resources: int
@@ -134,12 +125,16 @@ class Reloaded(Record):
 
 
 class Me(Record):
+    """Who the server takes the caller to be."""
+
     tenant: str
     user: str
     admin: bool
 
 
 class AuditView(Record):
+    """One thing that a user did, or was refused."""
+
     id: str
     namespace: str
     user_id: str
@@ -150,6 +145,8 @@ class AuditView(Record):
 
 
 class UsageView(Record):
+    """A tenant's use on one UTC day, in all or for one user or model."""
+
     namespace: str
     date: str
     user_id: str | None
@@ -161,19 +158,3 @@ class UsageView(Record):
     total_requests: int
     total_tool_calls: int
     cost: float  # of the models that have prices
-
-    @classmethod
-    def of(cls, row: UsageRow) -> Self:
-        return cls(
-            namespace=row.tenant,
-            date=row.date,
-            user_id=row.user_id or None,
-            model=row.model or None,
-            total_input_tokens=row.input_tokens,
-            total_output_tokens=row.output_tokens,
-            cache_read_tokens=row.cache_read_tokens,
-            cache_write_tokens=row.cache_write_tokens,
-            total_requests=row.requests,
-            total_tool_calls=row.tool_calls,
-            cost=round(row.cost, 9),
-        )

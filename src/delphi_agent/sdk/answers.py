@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from delphi_agent.agent.tools import Output, Tool
+from delphi_agent.protocol.events import Event
 from delphi_agent.protocol.runs import Answer, ClientTool, PendingInput
-from delphi_agent.sdk.events import Event
 from delphi_agent.tasks import resolved
 
 Approve = Callable[[PendingInput], bool | Answer | Awaitable[bool | Answer]]

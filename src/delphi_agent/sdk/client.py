@@ -33,7 +33,7 @@ class Delphi:
         **overrides: Any,
     ) -> None:
         """The embedded runtime. Without `settings`, it loads them with `load_settings(**overrides)`."""
-        from delphi_agent.app import create_embedded_app as create_app
+        from delphi_agent.app import create_embedded_app
         from delphi_agent.sdk.embedded import Embedded
         from delphi_agent.settings.load import load_settings
 
@@ -41,9 +41,7 @@ class Delphi:
             raise TypeError(f"Give either settings or {', '.join(overrides)}, not both.")
         settings = settings or load_settings(**overrides)
         drain_is_set = "drain_timeout_seconds" in settings.model_fields_set
-        if settings.auth:  # this program says who calls, but the sandbox must still be fit for strangers
-            settings = settings.model_copy(update={"auth": "gateway"})
-        app = create_app(settings, tools=tools, providers=providers, model=model)
+        app = create_embedded_app(settings, tools=tools, providers=providers, model=model)
         self._connection = Connection(
             Embedded(app, settings.drain_timeout_seconds if drain_is_set else DRAIN_SECONDS)
         )

@@ -9,13 +9,14 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message
 
 from delphi_agent.errors import Unavailable
-from delphi_agent.runtime import lifecycle
 from delphi_agent.sdk.transport import CLOSED, Request, Response
 from delphi_agent.server.api import DelphiApp
 from delphi_agent.tasks import Background, uninterrupted
 
 
 class Embedded:
+    """The SDK's transport to a runtime in the same process."""
+
     def __init__(self, app: DelphiApp, drain_seconds: float) -> None:
         self._app, self._drain_seconds = app, drain_seconds
         self._opened: AsyncExitStack | None = None
@@ -46,7 +47,7 @@ class Embedded:
 
     async def _close(self, opened: AsyncExitStack, drain_seconds: float) -> None:
         async with opened:
-            await lifecycle.drain(self._app.node, drain_seconds)
+            await self._app.node.drain(drain_seconds)
             self._opened = None
             await asyncio.sleep(0)  # the streams that were just closed hand over their last events
 

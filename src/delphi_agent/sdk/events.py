@@ -1,65 +1,21 @@
-"""Typed events, and reading them across lost connections."""
+"""Reading events across lost connections."""
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any
 
 import orjson
 
 from delphi_agent.errors import Unavailable, refusal
 from delphi_agent.llm.sse import EventSplitter
-from delphi_agent.protocol import events as types
-from delphi_agent.protocol.runs import SubagentState
+from delphi_agent.protocol.events import EVENT_TYPES, Event, Named
 from delphi_agent.sdk.api import Api, Patience, json_content
-
-N = TypeVar("N")
-D = TypeVar("D")
-
-
-@dataclass(slots=True)
-class Named(Generic[N, D]):
-    name: N
-    data: D
-    id: str | None  # a cursor; None for what is said to this caller alone
-    run_id: str | None
-    session_id: str
-    subagent_id: str | None  # None for the main agent
-    tenant: str
-    user: str
-    timestamp: str
-
-
-# Comparing `event.name` tells a type checker what `event.data` is.
-Event = (
-    Named[Literal["run_started"], types.RunStarted]
-    | Named[Literal["run_resumed"], types.RunResumed]
-    | Named[Literal["queue_updated"], types.QueueUpdated]
-    | Named[Literal["message_start"], types.MessageStart]
-    | Named[Literal["message_delta"], types.Delta]
-    | Named[Literal["thinking_delta"], types.Delta]
-    | Named[Literal["message_end"], types.MessageEnd]
-    | Named[Literal["tool_started"], types.ToolStarted]
-    | Named[Literal["tool_updated"], types.ToolUpdated]
-    | Named[Literal["tool_completed"], types.ToolCompleted]
-    | Named[Literal["plan_updated"], types.PlanUpdated]
-    | Named[Literal["subagent_started"], SubagentState]
-    | Named[Literal["subagent_completed"], SubagentState]
-    | Named[Literal["subagent_failed"], SubagentState]
-    | Named[Literal["retrying"], types.Retrying]
-    | Named[Literal["compacted"], types.Compacted]
-    | Named[Literal["input_required"], types.InputRequired]
-    | Named[Literal["resync"], types.Resync]
-    | Named[Literal["run_completed"], types.RunCompleted]
-    | Named[Literal["run_failed"], types.RunFailed]
-    | Named[Literal["quota_rejected"], types.QuotaRejected]
-    | Named[Literal["ack"], types.Ack]
-)
 
 
 def _parse(raw: bytes) -> Event | None:
     """None for a kind of event that only a newer server knows."""
     found = orjson.loads(raw)
-    if not (kind := types.EVENT_TYPES.get(found["name"])):
+    if not (kind := EVENT_TYPES.get(found["name"])):
         return None
     event: Named[Any, Any] = Named(
         found["name"],

@@ -9,13 +9,13 @@ import orjson
 from pydantic import TypeAdapter
 
 from delphi_agent.errors import Conflict
-from delphi_agent.protocol.events import InputRequired, RunCompleted
+from delphi_agent.protocol.events import Event, InputRequired, Named, RunCompleted
 from delphi_agent.protocol.events import RunFailed as Failure
 from delphi_agent.protocol.runs import Answer
 from delphi_agent.protocol.views import RunView
 from delphi_agent.sdk.answers import Handlers
 from delphi_agent.sdk.api import SILENCE_SECONDS, Api, new_key
-from delphi_agent.sdk.events import Event, Feed, Named
+from delphi_agent.sdk.events import Feed
 from delphi_agent.sdk.results import Result, RunAborted, RunFailed, T
 
 

@@ -10,12 +10,13 @@ from pydantic import TypeAdapter
 
 from delphi_agent.agent.tools import Tool
 from delphi_agent.errors import DelphiError
+from delphi_agent.protocol.events import Event
 from delphi_agent.protocol.requests import QueueMode, check_session_id
 from delphi_agent.protocol.runs import Answer, ClientTool, PendingInput
 from delphi_agent.protocol.views import EntryView, RunView, SessionView
 from delphi_agent.sdk.answers import Approve, Handlers
 from delphi_agent.sdk.api import Api, new_key
-from delphi_agent.sdk.events import Event, Feed
+from delphi_agent.sdk.events import Feed
 from delphi_agent.sdk.files import Files
 from delphi_agent.sdk.results import Result, T
 from delphi_agent.sdk.run import Run
@@ -33,11 +34,15 @@ class Choices(TypedDict, total=False):
 
 
 class Handling(TypedDict, total=False):
+    """How this process answers the calls that a run waits for."""
+
     approve: Approve | None
     tools: Sequence[Tool[Any] | ClientTool]  # they run in this process, not on the server
 
 
 class PromptOptions(Choices, Handling, total=False):
+    """All that a prompt may set."""
+
     queue: QueueMode
     attachments: Sequence[str | Path | bytes]  # images: a path in the workspace, a local file, or the data
     output_schema: dict[str, Any] | None  # in place of `output`, for plain JSON
@@ -64,6 +69,8 @@ def fields_of(options: Choices, kind: type = Choices) -> dict[str, Any]:
 
 
 class Session:
+    """A handle on one session. Making the handle sends nothing."""
+
     def __init__(self, api: Api, id: str) -> None:
         self.id, self._api = check_session_id(id), api
         self._path = f"/api/sessions/{id}"
@@ -135,12 +142,16 @@ class Session:
         return await run.result()
 
     async def abort(self) -> bool:
-        """Stops the active run. False if there was none."""
+        """Stops the active run, or a compaction. False if there was neither."""
         return bool((await self._command("abort"))["applied"])
 
-    async def steer(self, text: str) -> None:
-        """The text joins the active run before its next model call, or waits for the next run."""
-        await self._command("steer", {"prompt": text})
+    async def steer(self, text: str) -> str:
+        """Joins the active run before its next model call, or else the next run. Returns the steer's id."""
+        return str((await self._command("steer", {"prompt": text}))["steerId"])
+
+    async def withdraw_steer(self, steer_id: str) -> bool:
+        """False if a run has taken the steer already. `info()` lists the pending ones."""
+        return bool((await self._command("abort", steerId=steer_id))["applied"])
 
     async def compact(self, keep: int | None = None) -> bool:
         """Summarises all but the newest `keep` messages. False if there was nothing to summarise."""

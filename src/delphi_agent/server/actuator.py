@@ -5,7 +5,6 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from starlette.responses import JSONResponse
 
-from delphi_agent.runtime import lifecycle
 from delphi_agent.server.identity import TheNode, identity_of
 from delphi_agent.telemetry import metrics
 
@@ -14,7 +13,7 @@ router = APIRouter(prefix="/actuator", tags=["actuator"])
 
 @router.get("/health", responses={503: {"description": "The node drains, or a part of it is down"}})
 async def health(node: TheNode) -> JSONResponse:
-    faults = await lifecycle.health(node)
+    faults = await node.health()
     # The causes go to the log: they can name hosts, and anyone may ask for this page.
     components = {name: {"status": "DOWN" if fault else "UP"} for name, fault in faults.items()}
     status = "OUT_OF_SERVICE" if node.draining else "DOWN" if any(faults.values()) else "UP"
@@ -45,6 +44,6 @@ async def info(request: Request, node: TheNode) -> dict[str, Any]:
 
 @router.get("/prometheus", response_class=Response)
 async def prometheus(node: TheNode) -> Response:
-    lifecycle.update_gauges(node)
+    node.update_gauges()
     body, content_type = metrics.render()
     return Response(body, media_type=content_type)

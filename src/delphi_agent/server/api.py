@@ -11,7 +11,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from delphi_agent.errors import Forbidden
-from delphi_agent.runtime import lifecycle
 from delphi_agent.runtime.node import Node
 from delphi_agent.server import (
     actuator,
@@ -88,7 +87,7 @@ class DelphiApp(FastAPI):
             if opened := self._opened:
                 async with opened:
                     if not self.node.draining:
-                        await lifecycle.drain(self.node, self._settings.drain_timeout_seconds)
+                        await self.node.drain(self._settings.drain_timeout_seconds)
                 self._opened = None
 
     async def _open(self) -> None:

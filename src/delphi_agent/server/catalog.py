@@ -7,8 +7,6 @@ from delphi_agent.catalog.skills import Skill
 from delphi_agent.catalog.templates import Template
 from delphi_agent.errors import NotFound
 from delphi_agent.protocol.views import AgentView, ModelView, Reloaded
-from delphi_agent.runtime import lifecycle
-from delphi_agent.runtime.run import agents as profiles
 from delphi_agent.server.identity import ANYONE, Admin, TheNode, Who
 from delphi_agent.server.wire import Paged
 from delphi_agent.store.records import Options
@@ -29,9 +27,9 @@ async def list_models(node: TheNode, page: Paged, provider: str | None = None) -
 
 @router.get("/agents", response_model=list[AgentView])
 async def list_agents(node: TheNode, caller: Who, page: Paged) -> Response:
-    views = []
-    for name, agent in profiles.agents_of(node.settings, caller.tenant).items():
-        model = profiles.resolve(node.settings, node.models, caller.tenant, Options(agent=name)).model
+    tenant, views = await node.tenants.get(caller.tenant), []
+    for name, agent in tenant.agents.items():
+        model = tenant.agent_for(Options(agent=name)).model
         views.append(
             AgentView(
                 name=name,
@@ -39,7 +37,7 @@ async def list_agents(node: TheNode, caller: Who, page: Paged) -> Response:
                 provider=model.provider,
                 model_id=model.id,
                 overridable=list(agent.overridable),
-                default=name == node.settings.pi.defaults.agent,
+                default=name == tenant.default_agent,
             )
         )
     return await page(views)
@@ -47,12 +45,12 @@ async def list_agents(node: TheNode, caller: Who, page: Paged) -> Response:
 
 @router.get("/skills", response_model=list[Skill])
 async def list_skills(node: TheNode, caller: Who, page: Paged) -> Response:
-    return await page(list(node.catalog.skills(caller.tenant).values()))
+    return await page(list((await node.tenants.get(caller.tenant)).skills.values()))
 
 
 @router.get("/skills/{name}")
 async def get_skill(node: TheNode, caller: Who, name: str) -> Skill:
-    if skill := node.catalog.skills(caller.tenant).get(name):
+    if skill := (await node.tenants.get(caller.tenant)).skills.get(name):
         return skill
     raise NotFound("There is no skill of that name.")
 
@@ -70,10 +68,10 @@ async def list_resources(node: TheNode, page: Paged) -> Response:
 @router.post("/reload")
 async def reload_catalog(node: TheNode, caller: Admin) -> Reloaded:
     """Reads the folders again, on every node. Each broken file is reported, and the rest load."""
-    problems = await lifecycle.reload_catalog(node)
+    problems = await node.reload_catalog()
     node.ledger.audit(caller, None, "catalog_reloaded")
     return Reloaded(
-        skills=len(node.catalog.skills(caller.tenant)),
+        skills=len((await node.tenants.get(caller.tenant)).skills),
         prompts=len(node.catalog.prompts),
         resources=len(node.catalog.resources),
         problems=[problem for problem in problems if problem.namespace in (None, caller.tenant)],

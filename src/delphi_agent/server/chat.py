@@ -9,9 +9,7 @@ from starlette.responses import JSONResponse
 from delphi_agent.errors import refusal
 from delphi_agent.protocol.requests import ChatRequest, parse
 from delphi_agent.protocol.views import RunView
-from delphi_agent.runtime.commands import dispatch as chat
 from delphi_agent.runtime.events.streams import Stream
-from delphi_agent.runtime.sessions import queries as reads
 from delphi_agent.server.identity import TheNode, Who, caller_of, node_of
 from delphi_agent.server.openapi import CHAT_BODY, EVENT_STREAM
 from delphi_agent.server.wire import EventResponse, read_json
@@ -22,7 +20,7 @@ router = APIRouter(prefix="/api", tags=["runs"])
 
 async def _handle(request: Request, caller: Caller) -> Stream:
     body = parse(ChatRequest, await read_json(request))
-    return await chat.handle(node_of(request), caller, body, request.headers.get("idempotency-key"))
+    return await node_of(request).chat.handle(caller, body, request.headers.get("idempotency-key"))
 
 
 @router.post("/chat/stream", response_class=Response, responses=EVENT_STREAM, openapi_extra=CHAT_BODY)
@@ -41,7 +39,7 @@ async def follow_events(
     last_event_id: Annotated[str | None, Header()] = None,
 ) -> Response:
     """The events after the cursor, then live ones. 204 if the cursor is at the run's last event."""
-    stream = await reads.follow(node, caller, session_id, run_id, last_event_id or cursor)
+    stream = await node.queries.follow(caller, session_id, run_id, last_event_id or cursor)
     return EventResponse(stream) if stream else Response(status_code=204)
 
 
@@ -57,7 +55,7 @@ async def start_run(request: Request, node: TheNode, caller: Who) -> RunView | R
     stream = await _handle(request, caller)
     if stream.run_id:
         stream.close()
-        return await reads.get_run(node, caller, stream.run_id)
+        return await node.queries.run(caller, stream.run_id)
     while not (events := await stream.read()):
         pass
     data = orjson.loads(events[-1].data)
@@ -71,4 +69,4 @@ async def get_run(
     node: TheNode, caller: Who, run_id: str, wait: Annotated[float, Query(ge=0, le=3600)] = 0
 ) -> RunView:
     """With `wait`, answers when the run has ended or needs input, or after that many seconds."""
-    return await reads.get_run(node, caller, run_id, wait)
+    return await node.queries.run(caller, run_id, wait)

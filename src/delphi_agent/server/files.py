@@ -9,14 +9,12 @@ from urllib.parse import quote, unquote
 from fastapi import APIRouter, Query, Request, Response
 from starlette.responses import StreamingResponse
 
+from delphi_agent.protocol.pages import Page
 from delphi_agent.protocol.views import EntryView
-from delphi_agent.runtime.commands import changes
-from delphi_agent.runtime.sessions import queries as reads
-from delphi_agent.runtime.sessions.queries import Page
 from delphi_agent.server.identity import TheNode, Who
 from delphi_agent.server.openapi import RAW_ANSWER, RAW_BODY
 from delphi_agent.server.wire import Cursor, Limit, body_of, check_length, page_response
-from delphi_agent.workspace.tree import FileInfo
+from delphi_agent.workspace.tree import FileInfo, Snapshot
 
 router = APIRouter(prefix="/api/sessions/{session_id}", tags=["files"])
 
@@ -49,7 +47,7 @@ async def list_files(
     limit: Limit = 1000,
 ) -> Response:
     """Files, folders and links, by path."""
-    key, snapshot = await reads.snapshot_at(node, caller, session_id, at)
+    key, snapshot = await node.queries.snapshot_at(caller, session_id, at)
     found = await node.workspaces.listing(key, snapshot, unquote(cursor or ""))
     items = await asyncio.to_thread(lambda: list(islice(found, limit + 1)))
     return await page_response(Page(items[:limit], quote(items[limit - 1].path) if items[limit:] else None))
@@ -57,7 +55,7 @@ async def list_files(
 
 @router.get("/files/{path:path}", response_class=Response, responses=RAW_ANSWER)
 async def download_file(node: TheNode, caller: Who, session_id: str, path: str, at: At = None) -> Response:
-    size, chunks = await node.workspaces.read(*await reads.snapshot_at(node, caller, session_id, at), path)
+    size, chunks = await node.workspaces.read(*await node.queries.snapshot_at(caller, session_id, at), path)
     return _download(chunks, path.rpartition("/")[2], size)
 
 
@@ -66,26 +64,29 @@ async def upload_file(
     request: Request, node: TheNode, caller: Who, session_id: str, path: str, project: Project = None
 ) -> EntryView:
     """Makes the session if need be. Answers with the entry that records the change."""
-    limit = node.settings.quota(caller.tenant).workspace_limit
-    check_length(request, limit, "the workspace limit")
-    async with changes.files(
-        node, caller, session_id, "file_uploaded", create=True, project=project
-    ) as change:
-        change.result = await node.workspaces.put(change.key, change.snapshot, path, body_of(request), limit)
-    return EntryView.of(change.entry)
+
+    async def put(key: str, snapshot: str | None, limit: int) -> Snapshot:
+        check_length(request, limit, "the workspace limit")
+        return await node.workspaces.put(key, snapshot, path, body_of(request), limit)
+
+    return await node.changes.change_files(
+        caller, session_id, "file_uploaded", put, create=True, project=project
+    )
 
 
 @router.delete("/files/{path:path}")
 async def delete_file(node: TheNode, caller: Who, session_id: str, path: str) -> EntryView:
     """Removes a file, or a folder with all in it."""
-    async with changes.files(node, caller, session_id, "file_deleted") as change:
-        change.result = await node.workspaces.remove(change.key, change.snapshot, path)
-    return EntryView.of(change.entry)
+
+    async def remove(key: str, snapshot: str | None, limit: int) -> Snapshot:
+        return await node.workspaces.remove(key, snapshot, path)
+
+    return await node.changes.change_files(caller, session_id, "file_deleted", remove)
 
 
 @router.get("/workspace.tar.gz", response_class=Response, responses=RAW_ANSWER)
 async def download_workspace(node: TheNode, caller: Who, session_id: str, at: At = None) -> Response:
-    chunks = await node.workspaces.export(*await reads.snapshot_at(node, caller, session_id, at))
+    chunks = await node.workspaces.export(*await node.queries.snapshot_at(caller, session_id, at))
     return _download(chunks, f"{session_id}.tar.gz")
 
 
@@ -94,9 +95,10 @@ async def upload_workspace(
     request: Request, node: TheNode, caller: Who, session_id: str, project: Project = None
 ) -> EntryView:
     """Replaces all files. An archive with a path that leads outside is refused whole."""
-    limit = node.settings.quota(caller.tenant).workspace_limit
-    async with changes.files(
-        node, caller, session_id, "workspace_uploaded", create=True, project=project
-    ) as change:
-        change.result = await node.workspaces.replace(change.key, change.snapshot, body_of(request), limit)
-    return EntryView.of(change.entry)
+
+    async def replace(key: str, snapshot: str | None, limit: int) -> Snapshot:
+        return await node.workspaces.replace(key, snapshot, body_of(request), limit)
+
+    return await node.changes.change_files(
+        caller, session_id, "workspace_uploaded", replace, create=True, project=project
+    )

@@ -8,12 +8,12 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from delphi_agent.errors import Forbidden, Unauthorized
-from delphi_agent.protocol.requests import check_namespace
 from delphi_agent.runtime.node import Node
 from delphi_agent.settings.schema import Settings
 from delphi_agent.store.base import Store
 from delphi_agent.tasks import resolved
 from delphi_agent.tenancy.identity import Authenticator, Caller
+from delphi_agent.tenancy.names import check_namespace
 
 Identify = Callable[[Request], Caller | Awaitable[Caller | None] | None]
 
@@ -51,7 +51,7 @@ def node_of(request: Request) -> Node:
 async def caller_of(request: Request) -> Caller:
     caller = await identity_of(request).caller(request)
     if request.scope["query_string"]:
-        check_namespace(caller, request.query_params.get("namespace"))
+        check_namespace(caller.tenant, request.query_params.get("namespace"))
     return caller
 
 

@@ -52,7 +52,7 @@ def complete(document: dict[str, Any]) -> None:
         Renaming,
         ErrorBody,
         Envelope,
-        *dict.fromkeys(EVENT_TYPES.values()),
+        *EVENT_TYPES.values(),
     ]
     _, found = models_json_schema(
         [(m, "validation") for m in models], ref_template="#/components/schemas/{model}"

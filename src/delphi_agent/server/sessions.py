@@ -6,9 +6,6 @@ from fastapi import APIRouter, Query, Request, Response
 
 from delphi_agent.protocol.requests import NewSession, Renaming, parse
 from delphi_agent.protocol.views import EntryView, RunView, SessionView
-from delphi_agent.runtime.commands import changes
-from delphi_agent.runtime.sessions import queries as reads
-from delphi_agent.runtime.sessions import repository as sessions
 from delphi_agent.server.identity import TheNode, Who
 from delphi_agent.server.openapi import json_body
 from delphi_agent.server.wire import Cursor, Limit, page_response, read_json
@@ -25,30 +22,30 @@ async def list_sessions(
     limit: Limit = 100,
 ) -> Response:
     """The most recently changed first."""
-    return await page_response(await reads.list_sessions(node, caller, project or None, cursor, limit))
+    return await page_response(await node.queries.sessions(caller, project or None, cursor, limit))
 
 
 @router.post("", status_code=201, openapi_extra=json_body("NewSession"))
 async def create_session(request: Request, node: TheNode, caller: Who) -> SessionView:
     """Makes an empty session. A first prompt or upload does that too."""
-    return SessionView.of(await changes.create(node, caller, parse(NewSession, await read_json(request))))
+    return await node.changes.create(caller, parse(NewSession, await read_json(request)))
 
 
 @router.get("/{session_id}")
 async def get_session(node: TheNode, caller: Who, session_id: str) -> SessionView:
-    return SessionView.of(await sessions.find(node, caller, session_id))
+    return await node.queries.session(caller, session_id)
 
 
 @router.patch("/{session_id}", openapi_extra=json_body("Renaming"))
 async def rename_session(request: Request, node: TheNode, caller: Who, session_id: str) -> SessionView:
     name = parse(Renaming, await read_json(request)).name
-    return SessionView.of(await changes.rename(node, caller, session_id, name))
+    return await node.changes.rename(caller, session_id, name)
 
 
 @router.delete("/{session_id}", status_code=204)
 async def delete_session(node: TheNode, caller: Who, session_id: str) -> None:
     """Removes its entries, runs, events and files. Forks keep theirs."""
-    await changes.delete(node, caller, session_id)
+    await node.changes.delete(caller, session_id)
 
 
 @router.get("/{session_id}/entries", response_model=list[EntryView])
@@ -64,7 +61,7 @@ async def list_entries(
     limit: Limit = 1000,
 ) -> Response:
     """The newest entries, oldest first. The next page holds older ones."""
-    page = await reads.list_entries(node, caller, session_id, tree, subagent_id or None, cursor, limit)
+    page = await node.queries.entries(caller, session_id, tree, subagent_id or None, cursor, limit)
     return await page_response(page)
 
 
@@ -73,4 +70,4 @@ async def list_runs(
     node: TheNode, caller: Who, session_id: str, cursor: Cursor = None, limit: Limit = 100
 ) -> Response:
     """Newest first."""
-    return await page_response(await reads.list_runs(node, caller, session_id, cursor, limit))
+    return await page_response(await node.queries.runs(caller, session_id, cursor, limit))

@@ -11,10 +11,10 @@ from starlette.types import Receive, Scope, Send
 from delphi_agent.coordination.base import Event
 from delphi_agent.data import Record, parse_json
 from delphi_agent.errors import BadRequest, TooLarge
+from delphi_agent.protocol.pages import Page
 from delphi_agent.protocol.requests import MAX_BODY_BYTES
 from delphi_agent.runtime.events.frames import frame
 from delphi_agent.runtime.events.streams import Stream
-from delphi_agent.runtime.sessions.queries import Page
 
 R = TypeVar("R", bound=Record)
 
@@ -37,6 +37,8 @@ async def page_response(page: Page[R]) -> Response:
 
 @dataclass
 class _Slice:
+    """Cuts the page that a request asks for out of a list."""
+
     start: int
     limit: int
 

@@ -7,7 +7,7 @@ no transactions. The rules for changing it are in `runtime/sessions/transitions.
 Times are milliseconds since 1970.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
@@ -15,6 +15,8 @@ from delphi_agent.agent.context import Compaction, Omission
 from delphi_agent.data import Stored
 from delphi_agent.llm.messages import Message, Usage, UserMessage
 from delphi_agent.protocol.runs import Answer, ClientTool, FailureType, PendingInput, Status, SubagentState
+
+RECEIPT_LIFE_MS = 24 * 3600 * 1000
 
 # Stored rows use the wire's word for a tenant.
 TenantName = Annotated[str, Field(alias="namespace")]
@@ -82,6 +84,17 @@ class Run(Stored):
     state: RunState
     input: RunInput | None = None  # dropped at the end
 
+    @classmethod
+    def of(cls, session: "Session", state: RunState, input: RunInput | None = None) -> Self:
+        return cls(
+            id=state.id,
+            tenant=session.tenant,
+            session_id=session.id,
+            session_key=session.key,
+            state=state,
+            input=input,
+        )
+
 
 class Steer(Stored):
     """A user's message that waits for the next model call."""
@@ -121,6 +134,8 @@ class Session(Stored):
     newest: str | None = None  # the last entry committed, on any branch
     snapshot: str | None = None
     files_changed_at: int | None = None  # None if it never had files
+    # After a navigate: the snapshot that was changed last, which is no longer the head's. "" is no files.
+    left_snapshot: str | None = None
     active: RunState | None = None
     queue: list[RunState] = Field(default_factory=list)
     held_until: int | None = None  # after a failed snapshot, the queue waits for a caller until then
@@ -137,6 +152,11 @@ class Session(Stored):
     @property
     def active_id(self) -> str | None:
         return self.active.id if self.active else None
+
+    @property
+    def last_changed_snapshot(self) -> str | None:
+        """The files as they were at `files_changed_at`."""
+        return self.snapshot if self.left_snapshot is None else self.left_snapshot or None
 
     @property
     def busy(self) -> bool:
@@ -166,6 +186,11 @@ class Session(Stored):
 def lease_name(tenant: str, session_id: str) -> str:
     """Names a session among those of all tenants."""
     return f"{tenant}:{session_id}"
+
+
+def split_lease_name(name: str) -> tuple[str, str]:
+    tenant, _, session_id = name.partition(":")
+    return tenant, session_id
 
 
 class Entry(Stored):

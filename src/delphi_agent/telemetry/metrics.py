@@ -29,6 +29,9 @@ TOOL_SECONDS = Histogram(
 )
 TAKEOVERS = Counter("delphi_takeovers", "Runs resumed here after their owner died.", registry=REGISTRY)
 REFUSALS = Counter("delphi_refusals", "Requests refused by a limit.", ["reason"], registry=REGISTRY)
+AUDIT_ROWS_DROPPED = Counter(
+    "delphi_audit_rows_dropped", "Audit rows given up in a long outage of the store.", registry=REGISTRY
+)
 
 
 def render() -> tuple[bytes, str]:

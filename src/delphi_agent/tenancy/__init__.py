@@ -1,1 +1,1 @@
-"""Who is calling, what they may spend, and the record of what they did."""
+"""Who is calling, what their tenant may use, and the record of what it did use."""

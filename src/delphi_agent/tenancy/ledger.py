@@ -1,69 +1,95 @@
 """Audit rows and usage counts, on their way to the store.
 
-They ride on the next commit, so what a run spent is durable together with the step that spent it.
+They ride on the next commit, so what a run spent is stored together with the step that spent it. Whenever
+a commit's outcome is in doubt they are sent again, which is safe: an audit row has an id, and usage is sent
+as running totals.
 """
 
 import asyncio
 import time
-from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
+
+import orjson
 
 from delphi_agent.data import iso, new_id, now_ms
-from delphi_agent.errors import DelphiError
 from delphi_agent.llm.messages import Usage
 from delphi_agent.llm.models import Model
 from delphi_agent.store.base import Store, Write
 from delphi_agent.store.records import AuditRow, UsageRow
+from delphi_agent.telemetry import metrics
 from delphi_agent.tenancy.identity import Caller
 
-MOST_UNSENT = 100_000  # audit rows kept while the store is away
+FLUSH_SECONDS = 0.5
+MOST_UNSENT = 100_000  # audit rows that are kept while the store is away
+MOST_TALLIES = 20_000
+MOST_TOKENS = 1 << 32  # of one model call; a provider that reports more would overflow the store's integers
 TOTAL_FRESH_SECONDS = 1
+
+
+class Account(NamedTuple):
+    """Who used which model."""
+
+    caller: Caller
+    model: Model
+
+
+@dataclass
+class _DailyTotal:
+    """A tenant's tokens on all nodes, as last read from the store, plus this node's since."""
+
+    date: str
+    read_at: float
+    tokens: int
 
 
 def today() -> str:
     return iso(now_ms())[:10]
 
 
-@dataclass
-class _Total:
-    date: str
-    read_at: float
-    tokens: int
+def audit_row(caller: Caller, session_id: str | None, action: str, **details: Any) -> AuditRow:
+    try:
+        orjson.dumps(details)
+    except TypeError:  # the store would refuse this row, and with it every commit that it rides on
+        details = {"text": ascii(details)[:2000]}
+    return AuditRow(
+        id=new_id("audit"),
+        tenant=caller.tenant,
+        user_id=caller.user,
+        session_id=session_id,
+        action=action,
+        timestamp=now_ms(),
+        details=details,
+    )
 
 
 class Ledger:
+    """Collects this node's audit rows and usage, and adds them to each commit."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._audit: deque[AuditRow] = deque(maxlen=MOST_UNSENT)
-        self._usage: list[UsageRow] = []
-        self._totals: dict[str, _Total] = {}
+        self._unsent_audit: dict[str, AuditRow] = {}  # by id
+        self._unsent_usage: dict[str, UsageRow] = {}  # by tally
+        self._tallies: dict[tuple[str, str, str, str], UsageRow] = {}  # by date, tenant, user and model
+        self._totals: dict[str, _DailyTotal] = {}
 
-    def audit(
-        self, caller: Caller, session_id: str | None, action: str, once: str = "", **details: Any
-    ) -> None:
-        """Of several rows with the same `once`, an id of something else, the store keeps the first."""
-        self._audit.append(
-            AuditRow(
-                id=f"audit_{once.partition('_')[2]}" if once else new_id("audit"),
-                tenant=caller.tenant,
-                user_id=caller.user,
-                session_id=session_id,
-                action=action,
-                timestamp=now_ms(),
-                details=details,
-            )
-        )
+    def audit(self, caller: Caller, session_id: str | None, action: str, **details: Any) -> None:
+        self._keep([audit_row(caller, session_id, action, **details)])
 
-    def count(self, caller: Caller, model: Model, **counts: Any) -> None:
-        name = f"{model.provider}/{model.id}"
-        self._usage.append(
-            UsageRow(tenant=caller.tenant, date=today(), user_id=caller.user, model=name, **counts)
-        )
+    def note_refusal(self, caller: Caller, session_id: str, reason: str, **details: Any) -> None:
+        self.audit(caller, session_id, "refused", reason=reason, **details)
+        metrics.REFUSALS.labels(reason).inc()
 
-    def spend(self, caller: Caller, model: Model, usage: Usage) -> None:
-        self.count(caller, model, cost=model.prices.cost(usage) if model.prices else 0, **vars(usage))
-        if total := self._totals.get(caller.tenant):
+    def count_tool_call(self, account: Account) -> None:
+        self._add(self._tally(account), {"tool_calls": 1})
+
+    def spend(self, account: Account, usage: Usage) -> None:
+        counts = {name: min(max(count, 0), MOST_TOKENS) for name, count in vars(usage).items()}
+        usage, prices = Usage(**counts), account.model.prices
+        self._add(self._tally(account), {**counts, "cost": prices.cost(usage) if prices else 0})
+        if total := self._totals.get(account.caller.tenant):
             total.tokens += usage.total
 
     async def tokens_today(self, tenant: str) -> int:
@@ -72,31 +98,64 @@ class Ledger:
         if not total or total.date != date or time.monotonic() - total.read_at > TOTAL_FRESH_SECONDS:
             known = total.tokens if total and total.date == date else 0
             if total:
-                total.read_at = time.monotonic()  # the others go on with the old total meanwhile
-            stored = sum(
-                r.input_tokens + r.output_tokens for r in await self._store.usage(tenant, date, date)
-            )
-            total = self._totals[tenant] = _Total(date, time.monotonic(), max(stored, known))
+                total.read_at = time.monotonic()  # other callers use the old total while this one reads
+            rows = await self._store.usage(tenant, date, date)
+            stored = sum(row.input_tokens + row.output_tokens for row in rows)
+            total = self._totals[tenant] = _DailyTotal(date, time.monotonic(), max(stored, known))
         return total.tokens
 
-    async def commit(self, write: Write) -> bool:
-        """Store.commit, with all that is unsent."""
-        write.audit, write.usage, self._usage = list(self._audit), self._usage, []
-        self._audit.clear()
+    async def commit(self, write: Write, request_by: Account | None = None) -> bool:
+        """`Store.commit`, with all unsent rows added. If the session is stored, it counts one request."""
+        self._keep(write.audit)
+        audit, self._unsent_audit = self._unsent_audit, {}
+        usage, self._unsent_usage = self._unsent_usage, {}
+        write.audit, write.usage = list(audit.values()), list(usage.values())
+        tally = self._tally(request_by) if request_by else None
+        if tally:
+            write.usage_if_stored = [tally.model_copy(update={"requests": tally.requests + 1})]
         try:
-            return await self._store.commit(write)
-        except DelphiError:
-            self._audit.extend(write.audit)
-            self._usage.extend(write.usage)
+            stored = await self._store.commit(write)
+        except BaseException:
+            self._unsent_audit = audit | self._unsent_audit
+            self._unsent_usage = usage | self._unsent_usage
             raise
+        if stored:
+            # A store without transactions may have written the session and then failed to write these.
+            self._keep(write.audit_if_stored)
+            if tally:
+                self._add(tally, {"requests": 1})
+        return stored
 
     async def flush(self) -> None:
-        if self._audit or self._usage:
+        if self._unsent_audit or self._unsent_usage:
             await self.commit(Write())
 
     async def tick(self) -> None:
-        """Sends what no commit has taken along, such as refusals."""
-        await asyncio.sleep(0.5)
+        """Sends the rows that no commit has taken along, and forgets what is no longer needed."""
+        await asyncio.sleep(FLUSH_SECONDS)
         await self.flush()
         stale = time.monotonic() - 60
         self._totals = {tenant: total for tenant, total in self._totals.items() if total.read_at > stale}
+        # Forgetting a tally loses nothing: if it is needed again, a new one starts from zero beside it.
+        for key in list(islice(self._tallies, max(0, len(self._tallies) - MOST_TALLIES))):
+            del self._tallies[key]
+
+    def _keep(self, rows: Iterable[AuditRow]) -> None:
+        for row in rows:
+            if len(self._unsent_audit) < MOST_UNSENT:
+                self._unsent_audit[row.id] = row
+            else:
+                metrics.AUDIT_ROWS_DROPPED.inc()
+
+    def _tally(self, account: Account) -> UsageRow:
+        caller, model = account
+        key = date, tenant, user, name = today(), caller.tenant, caller.user, f"{model.provider}/{model.id}"
+        if key not in self._tallies:
+            row = UsageRow(tenant=tenant, date=date, user_id=user, model=name, tally=new_id("tally"))
+            self._tallies[key] = row
+        return self._tallies[key]
+
+    def _add(self, tally: UsageRow, counts: Mapping[str, float]) -> None:
+        for name, count in counts.items():
+            setattr(tally, name, getattr(tally, name) + count)
+        self._unsent_usage[tally.tally] = tally

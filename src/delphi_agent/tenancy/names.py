@@ -1,6 +1,6 @@
 """What a tenant and a user may be called."""
 
-from delphi_agent.errors import BadRequest
+from delphi_agent.errors import BadRequest, Forbidden
 from delphi_agent.settings.values import NAME, NAME_RULE
 
 MAX_USER_LENGTH = 256
@@ -9,6 +9,13 @@ MAX_USER_LENGTH = 256
 def check_tenant(tenant: str) -> None:
     if not NAME.fullmatch(tenant):
         raise BadRequest(f"A tenant id (namespace) must be {NAME_RULE}.")
+
+
+def check_namespace(tenant: str, namespace: str | None) -> None:
+    """A request may name its tenant as `namespace`, but only the caller's own."""
+    if namespace and namespace != tenant:
+        check_tenant(namespace)
+        raise Forbidden("The namespace must be the caller's own tenant.")
 
 
 def check_user(user: str) -> None:

@@ -42,7 +42,7 @@ class Workspace:
         self._directories = directories
         self._key = key
         self._snapshot = snapshot
-        self._is_scratch = is_scratch
+        self.is_scratch = is_scratch
         self._closed = False
         self._busy = asyncio.Lock()
         self._directory: Directory | None = None
@@ -68,7 +68,7 @@ class Workspace:
         """Stores what changed since the last snapshot. `in_use` says that processes may still be writing."""
         async with self._busy:
             directory = self._directory
-            if not directory or not self._restored or self._is_scratch:
+            if not directory or not self._restored or self.is_scratch:
                 return Snapshot(self._snapshot, [])
             if self._snapshot is None and _is_empty(directory.path):
                 return Snapshot(None, [])
@@ -104,7 +104,7 @@ class Workspace:
             directory, self._directory = self._directory, None
             if not directory:
                 return
-            if self._snapshot and self._restored and self._measured and not self._is_scratch:
+            if self._snapshot and self._restored and self._measured and not self.is_scratch:
                 self._trees.keep(self._key, directory.known.tree)
                 self._directories.give_back(self._key, directory)
             else:
@@ -115,7 +115,7 @@ class Workspace:
             raise SnapshotError("The workspace is closed, since its run has ended")
         self._restored = False
         with _translated("restored"):
-            if not self._directory and not self._is_scratch:
+            if not self._directory and not self.is_scratch:
                 self._directory = self._directories.take(self._key)
             is_new = not self._directory
             directory = self._directory = self._directory or self._directories.create()

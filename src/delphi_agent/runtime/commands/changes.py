@@ -1,96 +1,108 @@
-"""Changes that a caller makes to a session by hand: making it, its files, its name, and removing it."""
+"""The changes that a caller makes to a session by hand: making it, its files, its name, and deleting it."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
-from delphi_agent.data import new_id
-from delphi_agent.errors import Conflict
-from delphi_agent.protocol.requests import NewSession, check_namespace
-from delphi_agent.runtime.node import Node
-from delphi_agent.runtime.run import agents as profiles
-from delphi_agent.runtime.sessions import repository as sessions
-from delphi_agent.runtime.sessions.entries import add_at_head
-from delphi_agent.store.base import Write
-from delphi_agent.store.records import Entry, RunInput, Session
+from delphi_agent.data import new_id, now_ms
+from delphi_agent.errors import BadRequest, Conflict, TooLarge
+from delphi_agent.protocol.requests import NewSession
+from delphi_agent.protocol.views import EntryView, SessionView
+from delphi_agent.runtime.commands.run_input import options_of
+from delphi_agent.runtime.scheduling.locks import Locks
+from delphi_agent.runtime.sessions import transitions
+from delphi_agent.runtime.sessions.lease import SessionLease
+from delphi_agent.runtime.sessions.repository import Sessions
+from delphi_agent.runtime.sessions.update import Update
+from delphi_agent.runtime.sessions.views import entry_view, session_view
+from delphi_agent.store.records import Entry, RunInput
 from delphi_agent.tenancy.identity import Caller
+from delphi_agent.tenancy.ledger import Ledger
+from delphi_agent.tenancy.names import check_namespace
+from delphi_agent.tenancy.tenants import Tenants
 from delphi_agent.workspace.tree import Snapshot
 
-
-@dataclass
-class FileChange:
-    key: str
-    snapshot: str | None  # to start from
-    result: Snapshot = field(init=False)  # for the caller to set
-    entry: Entry = field(init=False)  # set once it is stored
+# Makes a new snapshot, given the session's key, its present snapshot, and the workspace limit in bytes.
+FileChange = Callable[[str, str | None, int], Awaitable[Snapshot]]
 
 
-@asynccontextmanager
-async def files(
-    node: Node, caller: Caller, session_id: str, action: str, create: bool = False, project: str | None = None
-) -> AsyncIterator[FileChange]:
-    """Holds the session while the caller makes a snapshot, then stores that as an entry of the tree."""
-    async with sessions.locked(node, caller, session_id, create) as owner:
-        start = await _starting_point(node, owner.session, project)
-        change = FileChange(start.key, start.snapshot)
-        yield change
+@dataclass(frozen=True)
+class Changes:
+    """Handles the session and file routes that write."""
 
-        def commit(session: Session) -> list[Entry]:
-            session.snapshot, session.project_key, session.deleted = (
-                change.result.id,
-                start.project_key,
-                False,
-            )
-            return [add_at_head(session, type="files", files=change.result.changed)]
+    tenants: Tenants
+    sessions: Sessions
+    locks: Locks
+    ledger: Ledger
 
-        [change.entry] = await owner.commit(commit)
-    node.ledger.audit(caller, session_id, action, files=[path[:256] for path in change.result.changed])
+    async def create(self, caller: Caller, request: NewSession) -> SessionView:
+        check_namespace(caller.tenant, request.namespace)
+        options, tenant = options_of(request), await self.tenants.get(caller.tenant)
+        tenant.agent_for(options).check_overrides(RunInput(options=options))
 
+        def make_ready(update: Update) -> None:
+            update.session.options, update.session.state = options, "ready"
+            update.audit(caller, "session_created")
 
-async def create(node: Node, caller: Caller, request: NewSession) -> Session:
-    check_namespace(caller, request.namespace)
-    options = profiles.options_of(request)
-    profiles.check_overrides(
-        profiles.resolve(node.settings, node.models, caller.tenant, options), RunInput(options=options)
-    )
-    async with sessions.locked(node, caller, request.session_id or new_id("session"), create=True) as owner:
-        if not owner.session.deleted:
-            raise Conflict("A session with that id exists already.", "session_exists")
-        start = await _starting_point(node, owner.session, request.project_key)
+        async with self.locks.hold(caller, request.session_id or new_id("session"), create=True) as lease:
+            if lease.session.state != "creating":
+                raise Conflict("A session with that id exists already.", "session_exists")
+            await self._join_project(lease, request.project_key)
+            await lease.commit(make_ready)
+        return session_view(lease.session)
 
-        def commit(session: Session) -> None:
-            session.snapshot, session.project_key = start.snapshot, start.project_key
-            session.options, session.deleted = options, False
+    async def change_files(
+        self,
+        caller: Caller,
+        session_id: str,
+        action: str,
+        change: FileChange,
+        create: bool = False,
+        project: str | None = None,
+    ) -> EntryView:
+        """Stores the new snapshot as an entry of the tree. `action` names the change in the audit log."""
+        limit = (await self.tenants.get(caller.tenant)).quota.workspace_limit
 
-        await owner.commit(commit)
-    node.ledger.audit(caller, owner.session.id, "session_created")
-    return owner.session
+        def add_entry(update: Update) -> Entry:
+            transitions.change_files(update.session, snapshot.id, now_ms())
+            update.session.state = "ready"
+            update.audit(caller, action, files=[path[:256] for path in snapshot.changed])
+            return update.append(type="files", files=snapshot.changed)
 
+        async with self.locks.hold(caller, session_id, create) as lease:
+            if lease.session.state == "creating":
+                await self._join_project(lease, project)
+            try:
+                snapshot = await change(lease.session.key, lease.session.snapshot, limit)
+            except (BadRequest, Conflict, TooLarge) as error:
+                self.ledger.note_refusal(caller, session_id, error.code.upper(), change=action)
+                raise
+            return entry_view(await lease.commit(add_entry))
 
-async def _starting_point(node: Node, session: Session, project: str | None) -> Session:
-    if session.deleted:  # it is being made
-        session = session.model_copy(update={"project_key": project or None})
-        await sessions.inherit_files(node, session)
-    return session
+    async def _join_project(self, lease: SessionLease, project: str | None) -> None:
+        # Nobody else writes a session that is being created, so the holder's next commit stores this too.
+        lease.session.project_key = project or None
+        await self.sessions.inherit_files(lease.session)
 
+    async def rename(self, caller: Caller, session_id: str, name: str) -> SessionView:
+        def rename(update: Update) -> None:
+            update.session.options.name = name
+            update.audit(caller, "session_renamed")
 
-async def rename(node: Node, caller: Caller, session_id: str, name: str) -> Session:
-    while True:
-        session = await sessions.find(node, caller, session_id)
-        session.options.name = name
-        if await node.ledger.commit(Write(session)):
-            node.ledger.audit(caller, session_id, "session_renamed")
-            return session
+        session, _ = await self.sessions.update(await self.sessions.find(caller, session_id), rename)
+        return session_view(session)
 
+    async def delete(self, caller: Caller, session_id: str) -> None:
+        """Marks the session as deleted. Leaving the lock then purges it."""
 
-async def delete(node: Node, caller: Caller, session_id: str) -> None:
-    """Marks the session; leaving the lock then removes all that it owns."""
+        def mark(update: Update) -> bool:
+            if update.session.busy:
+                return False
+            update.session.state, update.session.updated_at = "deleted", now_ms()
+            update.audit(caller, "session_deleted")
+            return True
 
-    def mark(session: Session) -> None:
-        session.deleted = not session.busy  # a run may have been queued behind the lock
-
-    async with sessions.locked(node, caller, session_id) as owner:
-        await owner.commit(mark)
-        if not owner.session.deleted:
-            raise Conflict("A run was just queued in this session. Wait for it, or abort it.", "session_busy")
-    node.ledger.audit(caller, session_id, "session_deleted")
+        async with self.locks.hold(caller, session_id) as lease:
+            if not await lease.commit(mark):
+                raise Conflict(
+                    "A run was just queued in this session. Wait for it, or abort it.", "session_busy"
+                )

@@ -1,103 +1,117 @@
-"""The commands for a run that may be at work on any node. Each is stored first, and its owner told after."""
+"""The commands for a run that may be at work on any node: abort, steer and respond.
 
+They need no lease. Each is stored first, and then the session's holder is told to read it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from delphi_agent.data import now_ms
 from delphi_agent.llm.messages import UserMessage
-from delphi_agent.runtime.commands import run_input as prompts
 from delphi_agent.runtime.commands.context import CommandContext, Outcome
+from delphi_agent.runtime.commands.run_input import RunInputs
 from delphi_agent.runtime.events.streams import Stream
-from delphi_agent.runtime.run import approvals as inputs
-from delphi_agent.runtime.scheduling import scheduler
-from delphi_agent.runtime.sessions import repository as sessions
-from delphi_agent.runtime.sessions import transitions as runs
+from delphi_agent.runtime.scheduling.scheduler import Scheduler
+from delphi_agent.runtime.sessions import transitions
+from delphi_agent.runtime.sessions.lease import Leases
+from delphi_agent.runtime.sessions.repository import Sessions
+from delphi_agent.runtime.sessions.update import Update
 from delphi_agent.store.records import Session
 
-MOST_STEERS = 100
-MAX_STEER_BYTES = 6 << 20  # they wait in the session's own document
+
+def add_steer(context: CommandContext, update: Update, message: UserMessage) -> Outcome:
+    steer_id = context.id_for("steer")
+    transitions.add_steer(update.session, steer_id, context.caller.user, message, now_ms())
+    context.audit_command(update, "steer", steerId=steer_id)
+    return {"applied": True, "activeRunId": update.session.active_id, "steerId": steer_id}
 
 
-async def abort(call: CommandContext) -> Stream:
-    node, wanted = call.node, call.request.command_args.run_id
-    while True:
-        session = await sessions.find(node, call.caller, call.session_id)
-        if again := call.answer_again(session):
-            return again
-        run = session.open_run(wanted) if wanted else session.active
-        run = run if run and not run.ended else None
-        outcome = {"applied": bool(run), "runId": run.id if run else None}
-        call.remember(session, outcome)
-        if not run:
-            stored = not call.keyed or await call.commit(session)
-        elif run is session.active:
-            run.abort_requested = True
-            stored = await call.commit(session)
-        else:
-            stored = await scheduler.withdraw(node, session, [run], runs.aborted())
-        if stored:
-            call.audit("command", command="abort", **outcome)
-            if run and run.status != "RUNNING":
-                await scheduler.schedule_next(node, session.lease_name)
-            return call.answer(session, outcome)
+@dataclass(frozen=True)
+class Control:
+    """Handles abort, steer and respond."""
 
+    sessions: Sessions
+    leases: Leases
+    scheduler: Scheduler
+    inputs: RunInputs
 
-async def steer(call: CommandContext) -> Stream:
-    message = None
-    while True:
-        session = await sessions.find(call.node, call.caller, call.session_id)
-        if again := call.answer_again(session):
-            return again
-        message = message or (await prompts.prepare(call, session)).message
+    async def abort(self, context: CommandContext) -> Stream:
+        args = context.request.command_args
+
+        def abort(update: Update) -> Outcome:
+            session = update.session
+            outcome: Outcome
+            if args.steer_id:
+                outcome = {
+                    "applied": transitions.withdraw_steer(session, args.steer_id),
+                    "steerId": args.steer_id,
+                }
+            elif transitions.abort(session, args.run_id, now_ms()):
+                outcome = {"applied": True, "runId": args.run_id or session.active_id}
+            else:
+                outcome = {"applied": False, "runId": None}
+            context.audit_command(update, "abort", **outcome)
+            return outcome
+
+        session, outcome = await self._once(context, await self._find(context), abort)
+        # A run that is on no node is ended from here, so that its last event is sent before this answer.
+        if outcome["applied"] and transitions.next_step(session, now_ms()) in ("send_endings", "start"):
+            await self.scheduler.advance(session.lease_name)
+        return context.answer(session, outcome)
+
+    async def steer(self, context: CommandContext) -> Stream:
+        session = await self._find(context)
+        if earlier := context.earlier_outcome(session):
+            return context.answer(session, earlier)
+        message = (await self.inputs.prepare(context, session)).message
         assert message
-        if refusal := add_steer(call, session, message):
-            return refusal
-        if await call.commit(session):
-            call.audit("command", command="steer")
-            return call.answer(session, steered(session))
-
-
-def steered(session: Session) -> Outcome:
-    return {"applied": True, "activeRunId": session.active_id}
-
-
-def add_steer(call: CommandContext, session: Session, message: UserMessage) -> Stream | None:
-    """Returns the refusal, if too many wait."""
-    session.steers.append(message)
-    size = sum(len(steer.model_dump_json().encode()) for steer in session.steers)
-    if len(session.steers) > MOST_STEERS or size > MAX_STEER_BYTES:
-        return call.refuse(
-            "QUEUE_FULL", "Too much steering is waiting in this session. Let a run take it first."
+        return context.answer(
+            *await self._once(context, session, lambda update: add_steer(context, update, message))
         )
-    call.remember(session, steered(session))
-    return None
 
+    async def respond(self, context: CommandContext) -> Stream:
+        session = await self._find(context)
+        if earlier := context.earlier_outcome(session):
+            return context.answer(session, earlier)
+        self.scheduler.refuse_if_draining()
+        cursor = await context.readers.end_of(session.key)
 
-async def respond(call: CommandContext) -> Stream:
-    node = call.node
-    while True:
-        session = await sessions.find(node, call.caller, call.session_id)
-        if again := call.answer_again(session):
-            return again
-        node.refuse_if_draining()
-        run = session.active
-        taken = inputs.answer(run, call.request.command_args.responses)
-        assert run
-        outcome: Outcome = {"runId": run.id}
-        if run.pending_inputs:
-            pending = [request.model_dump() for request in run.pending_inputs]
-            outcome |= {"applied": True, "status": "WAITING"}
-            call.remember(session, dict(outcome))
-            outcome["pendingInputs"] = pending  # too large to remember
+        def answer(update: Update) -> Outcome:
+            run = update.session.active
+            taken = transitions.answer(run, context.request.command_args.responses, now_ms())
+            assert run
+            for request, response in taken:
+                call = {"toolCallId": request.tool_call_id, "toolName": request.tool_name}
+                update.audit(
+                    context.caller, "input_answered", runId=run.id, **call, decision=response.decision
+                )
+            if run.pending_inputs:
+                return {"runId": run.id, "applied": True, "status": "WAITING"}
+            return {"runId": run.id, "cursor": cursor}
+
+        session, outcome = await self._once(context, session, answer)
+        if session.active and session.active.pending_inputs:  # these are too large to remember for a repeat
+            outcome = {
+                **outcome,
+                "pendingInputs": [each.model_dump() for each in session.active.pending_inputs],
+            }
         else:
-            outcome["cursor"] = await node.readers.end_of(session.key)
-            call.remember(session, outcome)
-        if await call.commit(session):
-            break
-    for request, answer in taken:
-        details = {
-            "toolCallId": request.tool_call_id,
-            "toolName": request.tool_name,
-            "decision": answer.decision,
-        }
-        call.audit("input_answered", runId=run.id, **details)
-    await node.ledger.flush()
-    if not run.pending_inputs:
-        node.background.spawn(scheduler.schedule_next(node, session.lease_name))
-    return call.answer(session, outcome)
+            self.scheduler.advance_soon(session.lease_name)
+        return context.answer(session, outcome)
+
+    async def _find(self, context: CommandContext) -> Session:
+        return await self.sessions.find(context.caller, context.session_id)
+
+    async def _once(
+        self, context: CommandContext, session: Session, command: Callable[[Update], Outcome]
+    ) -> tuple[Session, Outcome]:
+        """Stores the command's effect, unless a request with the same Idempotency-Key has done so."""
+
+        def change(update: Update) -> Outcome:
+            outcome = context.earlier_outcome(update.session) or command(update)
+            context.remember(update.session, outcome)
+            return outcome
+
+        session, outcome = await self.sessions.update(session, change)
+        self.leases.tell_holder(session)
+        return session, outcome

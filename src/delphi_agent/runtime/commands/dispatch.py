@@ -1,84 +1,62 @@
 """The way in: a chat request becomes a stream of events."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 
-from delphi_agent.data import digest, new_id, now_ms
-from delphi_agent.errors import BadRequest, Conflict, TooLarge, Unavailable
-from delphi_agent.protocol.requests import ChatRequest, check_namespace
-from delphi_agent.runtime.commands import control, history
-from delphi_agent.runtime.commands import prompt as admission
+from delphi_agent.data import new_id
+from delphi_agent.errors import RateLimited, Rejected
+from delphi_agent.protocol.events import QuotaRejected
+from delphi_agent.protocol.requests import ChatRequest, Command
 from delphi_agent.runtime.commands.context import CommandContext
-from delphi_agent.runtime.events.streams import Stream
-from delphi_agent.runtime.node import Node
-from delphi_agent.runtime.sessions import repository as sessions
-from delphi_agent.store.records import Receipt
+from delphi_agent.runtime.commands.idempotency import Receipts
+from delphi_agent.runtime.commands.run_input import check_schemas
+from delphi_agent.runtime.events.readers import Readers
+from delphi_agent.runtime.events.streams import DirectStream, Stream
 from delphi_agent.tenancy.identity import Caller
+from delphi_agent.tenancy.ledger import Ledger
+from delphi_agent.tenancy.names import check_namespace
+from delphi_agent.tenancy.tenants import Tenants
 
-KEY_LIFE_MS = 24 * 3600 * 1000
-_HANDLERS: dict[str | None, Callable[[CommandContext], Awaitable[Stream]]] = {
-    None: admission.admit,
-    "continue": admission.admit,
-    "abort": control.abort,
-    "steer": control.steer,
-    "respond": control.respond,
-    "compact": history.compact,
-    "fork": history.fork,
-    "navigate": history.navigate,
-}
+Handler = Callable[[CommandContext], Awaitable[Stream]]
 
 
-async def handle(
-    node: Node, caller: Caller, request: ChatRequest, idempotency_key: str | None = None
-) -> Stream:
-    """Raises DelphiError for what is refused before a stream starts. The caller closes the stream."""
-    check_namespace(caller, request.namespace)
-    if request.tools or request.output_schema is not None:
-        await asyncio.to_thread(request.check_schemas)
-    call = CommandContext(node, caller, request, new_id("run"), request.session_id or new_id("session"))
-    node.admitting += 1
-    try:
-        return await (
-            _handle_once(call, idempotency_key) if idempotency_key else _HANDLERS[request.command](call)
-        )
-    finally:
-        node.admitting -= 1
+class Dispatcher:
+    """Hands each chat request to the handler of its command. A prompt has the command None."""
 
+    def __init__(
+        self,
+        handlers: Mapping[Command | None, Handler],
+        tenants: Tenants,
+        receipts: Receipts,
+        readers: Readers,
+        ledger: Ledger,
+    ) -> None:
+        self._handlers, self._tenants, self._receipts = handlers, tenants, receipts
+        self._readers, self._ledger = readers, ledger
+        self.under_way = 0  # requests that may yet start a run, which a drain waits for
 
-async def _handle_once(call: CommandContext, idempotency_key: str) -> Stream:
-    key = await _adopt_key(call, idempotency_key)
-    try:
-        if call.repeat and call.request.command in ("compact", "fork", "navigate"):
-            session = await sessions.find(call.node, call.caller, call.session_id)
-            if again := call.answer_again(session):  # without its lock, since it may be busy by now
-                return again
-        return await _HANDLERS[call.request.command](call)
-    except (BadRequest, TooLarge):
-        # The caller may mend the body and use the key again. After any other refusal the key stays, since a
-        # repeat of this request may have been admitted meanwhile.
-        if not call.repeat:
-            with suppress(Unavailable):
-                await call.node.store.drop_receipt(key)
-        raise
-
-
-async def _adopt_key(call: CommandContext, key: str) -> str:
-    """Gives the call the ids of the first request under this key. Handlers know a repeat by those."""
-    if len(key) > 256:
-        raise BadRequest("An Idempotency-Key may be up to 256 characters long.")
-    receipt = Receipt(
-        key=digest(f"{call.caller.tenant}\n{call.caller.user}\n{key}"),
-        body_hash=digest(call.request.model_dump_json(exclude={"namespace"})),
-        request_id=call.id,
-        session_id=call.session_id,
-        expires_at=now_ms() + KEY_LIFE_MS,
-    )
-    first = await call.node.store.keep_receipt(receipt)
-    if first.body_hash != receipt.body_hash:
-        raise Conflict(
-            "This Idempotency-Key was used with another body. Use a new key.", "idempotency_conflict"
-        )
-    call.keyed, call.repeat = True, first.request_id != call.id
-    call.id, call.session_id = first.request_id, first.session_id
-    return receipt.key
+    async def handle(
+        self, caller: Caller, request: ChatRequest, idempotency_key: str | None = None
+    ) -> Stream:
+        """Raises DelphiError for what is refused before a stream starts. The caller closes the stream."""
+        check_namespace(caller.tenant, request.namespace)
+        if request.tools or request.output_schema is not None:
+            await asyncio.to_thread(check_schemas, request)
+        tenant, session_id = await self._tenants.get(caller.tenant), request.session_id or new_id("session")
+        context = CommandContext(caller, tenant, request, self._readers, new_id("run"), session_id)
+        self.under_way += 1
+        try:
+            async with (
+                self._receipts.under_key(context, idempotency_key) if idempotency_key else nullcontext()
+            ):
+                return await self._handlers[request.command](context)
+        except Rejected as rejection:
+            self._ledger.note_refusal(caller, context.session_id, rejection.reason)
+            event = QuotaRejected(reason=rejection.reason, message=str(rejection))
+            return DirectStream([context.unlogged_event(event)])
+        except RateLimited:
+            self._ledger.note_refusal(caller, context.session_id, "RATE_LIMIT")
+            raise
+        finally:
+            self.under_way -= 1

@@ -2,127 +2,146 @@
 
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 
-from delphi_agent.agent import compaction, turn
+from delphi_agent.agent.turn import Stop
 from delphi_agent.coordination.base import Event
-from delphi_agent.data import digest, now_ms
+from delphi_agent.data import now_ms
 from delphi_agent.errors import NotFound, Unavailable
 from delphi_agent.llm.errors import ModelError
 from delphi_agent.runtime.commands.context import CommandContext, Outcome
-from delphi_agent.runtime.events.publisher import Channel
+from delphi_agent.runtime.commands.forks import copy_path
 from delphi_agent.runtime.events.streams import DirectStream, Stream
-from delphi_agent.runtime.run import agents as profiles
-from delphi_agent.runtime.run.recorder import RecordingHost
-from delphi_agent.runtime.sessions import repository as sessions
-from delphi_agent.runtime.sessions.entries import find_entry, size_of, walk
+from delphi_agent.runtime.run.compaction import Compactor
+from delphi_agent.runtime.scheduling.locks import Locks
+from delphi_agent.runtime.sessions import transitions
+from delphi_agent.runtime.sessions.entries import find_entry
 from delphi_agent.runtime.sessions.lease import SessionLease
+from delphi_agent.runtime.sessions.repository import Sessions
+from delphi_agent.runtime.sessions.update import Update
+from delphi_agent.store.base import Store
 from delphi_agent.store.records import Entry, Session
-
-COPIED_AT_ONCE = 1 << 20  # bytes of entries
-
-
-async def compact(call: CommandContext) -> Stream:
-    node, tenant = call.node, call.caller.tenant
-    async with AsyncExitStack() as held:
-        owner = await held.enter_async_context(sessions.locked(node, call.caller, call.session_id))
-        if again := call.answer_again(owner.session):
-            return again
-        profile = profiles.resolve(node.settings, node.models, tenant, owner.session.options)
-        if refusal := await call.over_quota():
-            return refusal
-        agent = turn.Agent(
-            profile.model, node.providers, fallback=profile.fallback, cache_scope=digest(tenant)
-        )
-        # A summary takes a while, so the stream starts now and the lock goes along with the work.
-        return DirectStream(node.background.spawn(_compact(call, owner, agent, held.pop_all())))
+from delphi_agent.tasks import Background
+from delphi_agent.tenancy.agents import ResolvedAgent
+from delphi_agent.tenancy.quotas import Quotas
+from delphi_agent.workspace.workspaces import Workspaces
 
 
-async def _compact(
-    call: CommandContext, owner: SessionLease, agent: turn.Agent, held: AsyncExitStack
-) -> Sequence[Event]:
-    node, session = call.node, owner.session
-    try:
-        async with held:
-            branch = await node.branches.take(session.key, session.head)
-            host = RecordingHost(owner, call.caller, Channel(owner.writer, owner.envelope), branch)
-            kept = compaction.keep_by_count(branch.context.messages, call.request.command_args.keep)
-            applied = await turn.compact(agent, host, kept)
-            node.branches.give_back(session.key, branch)
-            detail = {"entryId": branch.head} if applied else {"message": "There is nothing to summarise."}
-            outcome: Outcome = {"applied": applied, **detail}
-            await _remember(call, owner, outcome)
-    except (ModelError, turn.Stop, Unavailable) as error:
-        outcome = {"applied": False, "error": "compaction_failed", "message": str(error)}
-    call.audit("command", command="compact", applied=outcome["applied"])
-    return [call.ack(outcome)]
+@dataclass(frozen=True)
+class History:
+    """Handles compact, fork and navigate. Each holds the session's lock."""
+
+    node_id: str
+    store: Store
+    workspaces: Workspaces
+    sessions: Sessions
+    locks: Locks
+    quotas: Quotas
+    compactor: Compactor
+    background: Background
+
+    async def compact(self, context: CommandContext) -> Stream:
+        if earlier := await self._earlier_answer(context):
+            return earlier
+        async with AsyncExitStack() as held:
+            lease = await held.enter_async_context(self.locks.hold(context.caller, context.session_id))
+            if outcome := context.earlier_outcome(lease.session):
+                return context.answer(lease.session, outcome)
+            agent = context.tenant.agent_for(lease.session.options)
+            await context.check_quota(self.quotas)
+            await lease.commit(lambda update: transitions.start_compacting(update.session, self.node_id))
+            # A summary takes a while, so the stream starts now, and the lock goes along with the work.
+            return DirectStream(self.background.spawn(self._compact(context, lease, agent, held.pop_all())))
+
+    async def _compact(
+        self, context: CommandContext, lease: SessionLease, agent: ResolvedAgent, held: AsyncExitStack
+    ) -> Sequence[Event]:
+        def finish(update: Update) -> None:
+            transitions.end_compacting(update.session)
+            context.audit_command(update, "compact", applied=outcome["applied"])
+            if "error" not in outcome:  # a repeat may try a failed one again
+                context.remember(update.session, outcome)
+
+        try:
+            async with held:
+                outcome = await self._summarise(context, lease, agent)
+                await lease.commit(finish)
+        except Unavailable as error:
+            outcome = _failed(error)
+        return [context.ack(outcome)]
+
+    async def _summarise(self, context: CommandContext, lease: SessionLease, agent: ResolvedAgent) -> Outcome:
+        try:
+            entry_id = await self.compactor.compact(
+                lease, context.caller, agent, context.request.command_args.keep
+            )
+        except (ModelError, Stop, Unavailable) as error:
+            return _failed(error)
+        if not entry_id:
+            return {"applied": False, "message": "There is nothing to summarise."}
+        return {"applied": True, "entryId": entry_id}
+
+    async def navigate(self, context: CommandContext) -> Stream:
+        if earlier := await self._earlier_answer(context):
+            return earlier
+        async with self.locks.hold(context.caller, context.session_id) as lease:
+            if outcome := context.earlier_outcome(lease.session):
+                return context.answer(lease.session, outcome)
+            target = await self._target(context, lease.session)
+            assert target
+            outcome = {"applied": True, "headEntryId": target.id}
+
+            def move(update: Update) -> None:
+                session = update.session
+                if target.id != session.head:  # pending steers were meant for the branch that is left
+                    for message in transitions.take_steers(session):
+                        update.append(type="message", message=message)
+                transitions.move_head(session, target, now_ms())
+                context.audit_command(update, "navigate", entryId=target.id)
+                context.remember(session, outcome)
+
+            await lease.commit(move)
+        return context.answer(lease.session, outcome)
+
+    async def fork(self, context: CommandContext) -> Stream:
+        if earlier := await self._earlier_answer(context):
+            return earlier
+        fork_id = context.id_for("session")
+        async with self.locks.hold(context.caller, context.session_id) as source:
+            if outcome := context.earlier_outcome(source.session):
+                return context.answer(source.session, outcome)
+            target = await self._target(context, source.session)
+            async with self.locks.hold(context.caller, fork_id, create=True) as fork:
+                if fork.session.state == "creating":  # otherwise an earlier try of this request has made it
+                    await copy_path(
+                        self.store, self.workspaces, source.session, target, fork, context.request.name
+                    )
+            outcome = {"applied": True, "forkSessionId": fork_id, "headEntryId": fork.session.head}
+
+            def finish(update: Update) -> None:
+                context.audit_command(update, "fork", forkSessionId=fork_id)
+                context.remember(update.session, outcome)
+
+            await source.commit(finish)
+        return context.answer(source.session, outcome)
+
+    async def _earlier_answer(self, context: CommandContext) -> Stream | None:
+        """Answers a repeat without taking the lock, since the session may be busy by now."""
+        if context.first_sent_at:
+            session = await self.sessions.find(context.caller, context.session_id)
+            if outcome := context.earlier_outcome(session):
+                return context.answer(session, outcome)
+        return None
+
+    async def _target(self, context: CommandContext, session: Session) -> Entry | None:
+        entry_id = context.request.command_args.entry_id or session.head
+        entry = await find_entry(self.store, session, entry_id) if entry_id else None
+        if entry and entry.subagent_id:
+            raise NotFound("That entry belongs to a subagent, not to the session's own tree.")
+        return entry
 
 
-async def _remember(call: CommandContext, owner: SessionLease, outcome: Outcome) -> None:
-    if call.keyed:
-        await owner.commit(lambda session: call.remember(session, outcome))
-
-
-async def navigate(call: CommandContext) -> Stream:
-    async with sessions.locked(call.node, call.caller, call.session_id) as owner:
-        if again := call.answer_again(owner.session):
-            return again
-        target = await _target(call, owner.session)
-        assert target
-        outcome = {"applied": True, "headEntryId": target.id}
-
-        def move(session: Session) -> None:
-            session.head, session.snapshot, session.updated_at = target.id, target.snapshot, now_ms()
-            call.remember(session, outcome)
-
-        await owner.commit(move)
-    call.audit("command", command="navigate", entryId=target.id)
-    return call.answer(owner.session, outcome)
-
-
-async def fork(call: CommandContext) -> Stream:
-    node = call.node
-    fork_id = "session" + call.id.removeprefix("run")  # a retry arrives at the same one
-    async with sessions.locked(node, call.caller, call.session_id) as source:
-        target = await _target(call, source.session)
-        async with sessions.locked(node, call.caller, fork_id, create=True) as copy:
-            if copy.session.deleted:
-                await _copy(call, source.session, target, copy)
-        outcome = {"applied": True, "forkSessionId": fork_id, "headEntryId": copy.session.head}
-        await _remember(call, source, outcome)
-    call.audit("command", command="fork", forkSessionId=fork_id)
-    return call.answer(source.session, outcome)
-
-
-async def _copy(call: CommandContext, source: Session, target: Entry | None, copy: SessionLease) -> None:
-    snapshot = target.snapshot if target else source.snapshot
-    snapshots = {snapshot}
-    page: list[Entry] = []
-    size = 0
-    async for entry in walk(call.node.store, source.key, target.id if target else None):
-        entry.previous_id = entry.parent_id
-        snapshots.add(entry.snapshot)
-        page.append(entry)
-        size += size_of(entry.message)
-        if size > COPIED_AT_ONCE:
-            await copy.commit(lambda session: page)
-            page.clear()
-            size = 0
-    await call.node.workspaces.copy(source.key, copy.session.key, filter(None, snapshots))
-
-    def finish(session: Session) -> list[Entry]:
-        session.head = session.newest = target.id if target else None
-        session.snapshot, session.options, session.project_key = snapshot, source.options, source.project_key
-        if call.request.name:
-            session.options = source.options.model_copy(update={"name": call.request.name})
-        session.forked_from, session.deleted = source.id, False
-        return page
-
-    await copy.commit(finish)
-
-
-async def _target(call: CommandContext, session: Session) -> Entry | None:
-    entry_id = call.request.command_args.entry_id or session.head
-    entry = await find_entry(call.node.store, session, entry_id) if entry_id else None
-    if entry and entry.subagent_id:
-        raise NotFound("That entry belongs to a subagent, not to the session's own tree.")
-    return entry
+def _failed(error: Exception) -> Outcome:
+    aborted = isinstance(error, Stop) and error.failure_type == "ABORTED"
+    message = "The compaction was aborted." if aborted else str(error)
+    return {"applied": False, "error": "compaction_failed", "message": message}

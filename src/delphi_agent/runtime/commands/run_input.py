@@ -1,45 +1,77 @@
-"""Turns a request into the input of a run, checking it against the session's agent and model."""
+"""Turning a request into the input of a run, checked against the session's agent and model."""
 
 import base64
+from typing import Any
 
+from delphi_agent.agent.arguments import check_schema
 from delphi_agent.errors import BadRequest, TooLarge
 from delphi_agent.llm.messages import Image, Text, UserMessage
-from delphi_agent.protocol.requests import Attachment
+from delphi_agent.protocol.requests import Attachment, ChatRequest, NewSession
 from delphi_agent.runtime.commands.context import CommandContext
-from delphi_agent.runtime.run import agents as profiles
-from delphi_agent.store.records import RunInput, Session
+from delphi_agent.runtime.run.registry import ToolRegistry
+from delphi_agent.runtime.sessions.transitions import merge_options
+from delphi_agent.store.records import Options, RunInput, Session
 from delphi_agent.tools.images import MAX_IMAGE_BYTES, load_image
+from delphi_agent.workspace.workspaces import Workspaces
 
-MAX_ATTACHED_BYTES = 8 << 20  # all of one message's images, once they are shrunk, as base64
-
-
-async def prepare(call: CommandContext, session: Session) -> RunInput:
-    node, request, tenant = call.node, call.request, call.caller.tenant
-    options = profiles.options_of(request)
-    profile = profiles.resolve(node.settings, node.models, tenant, profiles.merge(session.options, options))
-    input = RunInput(options=options, tools=request.tools, output_schema=request.output_schema)
-    profiles.check_overrides(profile, input)
-    if request.tools:
-        node.tool_registry.check_names(tenant, profile.agent, request.tools)
-    if request.attachments and not profile.model.images:
-        raise BadRequest(f"The model {profile.model.id} takes only text. Choose one that takes images.")
-    images = [await _image(call, session, n, attachment) for n, attachment in enumerate(request.attachments)]
-    if sum(len(image.data) for image in images) > MAX_ATTACHED_BYTES:
-        raise TooLarge("The attachments are over 8 MiB together. Send fewer.")
-    if request.prompt:
-        input.message = UserMessage(content=[Text(text=node.catalog.expand(tenant, request.prompt)), *images])
-    return input
+MAX_ATTACHED_BYTES = 8 << 20  # all of one message's images as base64, after they have been shrunk
 
 
-async def _image(call: CommandContext, session: Session, number: int, attachment: Attachment) -> Image:
-    try:
-        if attachment.path is None:
-            data = base64.b64decode("".join((attachment.data or "").split()), validate=True)
-        else:
-            size, chunks = await call.node.workspaces.read(session.key, session.snapshot, attachment.path)
-            if size > MAX_IMAGE_BYTES:
-                raise TooLarge(f"attachments.{number}: the image is over {MAX_IMAGE_BYTES >> 20} MiB.")
-            data = b"".join([chunk async for chunk in chunks])
-        return await load_image(lambda: data)
-    except ValueError as error:
-        raise BadRequest(f"attachments.{number}: {error}") from None
+def options_of(request: NewSession) -> Options:
+    return Options(
+        name=request.name,
+        agent=request.agent,
+        system_prompt=request.system_prompt,
+        provider=request.provider,
+        model_id=request.model_id,
+    )
+
+
+def check_schemas(request: ChatRequest) -> None:
+    """This is slow for large schemas, so call it in a thread."""
+    schemas: dict[str, Any] = {f"tools.{tool.name}.inputSchema": tool.input_schema for tool in request.tools}
+    if request.output_schema is not None:
+        schemas["outputSchema"] = request.output_schema
+    for name, schema in schemas.items():
+        try:
+            check_schema(schema)
+        except ValueError as error:
+            raise BadRequest(f"{name}: {error}") from None
+
+
+class RunInputs:
+    """Prepares the input of prompts and steers."""
+
+    def __init__(self, registry: ToolRegistry, workspaces: Workspaces) -> None:
+        self._registry, self._workspaces = registry, workspaces
+
+    async def prepare(self, context: CommandContext, session: Session) -> RunInput:
+        request, tenant = context.request, context.tenant
+        input = RunInput(
+            options=options_of(request), tools=request.tools, output_schema=request.output_schema
+        )
+        agent = tenant.agent_for(merge_options(session.options, input.options))
+        agent.check_overrides(input)
+        if request.tools:
+            self._registry.check_names(tenant, agent, request.tools)
+        if request.attachments and not agent.model.images:
+            raise BadRequest(f"The model {agent.model.id} takes only text. Choose one that takes images.")
+        images = [await self._image(session, number, each) for number, each in enumerate(request.attachments)]
+        if sum(len(image.data) for image in images) > MAX_ATTACHED_BYTES:
+            raise TooLarge("The attachments are over 8 MiB together. Send fewer.")
+        if request.prompt:
+            input.message = UserMessage(content=[Text(text=tenant.expand(request.prompt)), *images])
+        return input
+
+    async def _image(self, session: Session, number: int, attachment: Attachment) -> Image:
+        try:
+            if attachment.path is None:
+                data = base64.b64decode("".join((attachment.data or "").split()), validate=True)
+            else:
+                size, chunks = await self._workspaces.read(session.key, session.snapshot, attachment.path)
+                if size > MAX_IMAGE_BYTES:
+                    raise TooLarge(f"attachments.{number}: the image is over {MAX_IMAGE_BYTES >> 20} MiB.")
+                data = b"".join([chunk async for chunk in chunks])
+            return await load_image(lambda: data)
+        except ValueError as error:
+            raise BadRequest(f"attachments.{number}: {error}") from None

@@ -2,13 +2,13 @@
 
 import re
 from functools import lru_cache
-from typing import Any
 
 import orjson
 
 from delphi_agent.coordination.base import SEQ_BITS, SEQ_MASK, Draft, Event
-from delphi_agent.data import iso, now_ms
+from delphi_agent.data import Record, iso, now_ms
 from delphi_agent.errors import BadRequest
+from delphi_agent.protocol import events
 from delphi_agent.store.records import RunState
 
 RUN_ENDINGS = ("run_completed", "run_failed")
@@ -22,6 +22,7 @@ def parse_id(text: str) -> int:
 
 
 def envelope_of(tenant: str, user: str, session_id: str, run_id: str | None) -> bytes:
+    """The JSON members that all events of one agent share. They are encoded once, and spliced into frames."""
     ids = {"runId": run_id, "tenantId": tenant, "namespace": tenant, "userId": user}
     return orjson.dumps({**ids, "sessionId": session_id, "subagentId": None})[1:-1]
 
@@ -30,36 +31,24 @@ def with_subagent(envelope: bytes, subagent_id: str) -> bytes:
     return envelope.removesuffix(b"null") + orjson.dumps(subagent_id)
 
 
-def unlogged_event(name: str, envelope: bytes, data: dict[str, Any]) -> Event:
+def draft(envelope: bytes, event: Record) -> Draft:
+    """An event that is ready to be appended to a log."""
+    return events.EVENT_NAMES[type(event)], envelope, event.model_dump_json().encode()
+
+
+def unlogged_event(envelope: bytes, event: Record) -> Event:
     """An event for one caller alone. It is in no log, so it has no id."""
-    return Event(0, name, "", envelope, orjson.dumps(data))
+    name, _, data = draft(envelope, event)
+    return Event(0, name, "", envelope, data)
 
 
-def resync(envelope: bytes) -> Draft:
-    message = "Some events are gone. Read the session's entries to catch up."
-    return "resync", envelope, orjson.dumps({"message": message})
-
-
-def last_event(envelope: bytes, run: RunState) -> Draft:
-    data = {"status": run.status, "usage": run.usage.model_dump()}
-    if run.status == "COMPLETED":
-        return (
-            "run_completed",
-            envelope,
-            orjson.dumps({**data, "finalText": run.final_text, "output": run.output}),
-        )
-    return (
-        "run_failed",
-        envelope,
-        orjson.dumps({**data, "failureType": run.failure_type, "message": run.message}),
-    )
-
-
-def input_required(run: RunState) -> dict[str, Any]:
-    return {"requests": [request.model_dump() for request in run.pending_inputs]}
+def last_event(run: RunState) -> Record:
+    kind = events.RunCompleted if run.status == "COMPLETED" else events.RunFailed
+    return kind.model_validate(vars(run))
 
 
 def frame(event: Event) -> bytes:
+    """The event as server-sent text."""
     event_id, name, _, envelope, data = event
     if not event_id:
         return _template(b"null", name, now_ms()) % (envelope, data)

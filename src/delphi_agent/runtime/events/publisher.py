@@ -1,23 +1,26 @@
-"""The way of a run's events into its session's log.
+"""Writing a run's events to its session's log: from a Channel, through a LogWriter, to the Publisher.
 
-Deltas are joined and sent on a short tick, in one append for all runs. Everything else goes at once.
+Deltas are held for a short tick and joined, so that one append serves all runs. Other events go at once.
 """
 
 import asyncio
 import time
-from typing import Any
 
 import orjson
 
 from delphi_agent.coordination.base import Coordinator, Draft, Lease
+from delphi_agent.data import Record
 from delphi_agent.errors import Unavailable
-from delphi_agent.runtime.events.frames import resync, with_subagent
+from delphi_agent.protocol.events import Resync
+from delphi_agent.runtime.events.frames import draft, with_subagent
 
 TICK_SECONDS = 0.023  # no delta may be held over 25 ms
 MOST_UNSENT = 2000  # events kept for a run whose log is away
 
 
 class Publisher:
+    """Appends the waiting events of all of this node's runs in one call to the coordinator."""
+
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._holding: list[Channel] = []
@@ -57,7 +60,7 @@ class Publisher:
 
 
 class LogWriter:
-    """The events of one lease, in order."""
+    """Keeps the events of one lease in order until the publisher has appended them."""
 
     def __init__(self, publisher: Publisher, lease: Lease) -> None:
         self.publisher, self.lease = publisher, lease
@@ -66,8 +69,8 @@ class LogWriter:
         self._sending = False
         self._drained: asyncio.Event | None = None
 
-    def add(self, draft: Draft) -> None:
-        self._unsent.append(draft)
+    def add(self, event: Draft) -> None:
+        self._unsent.append(event)
         if self.cut_off:
             del self._unsent[:-MOST_UNSENT]
         else:
@@ -90,23 +93,23 @@ class LogWriter:
     def resume(self, lease: Lease, envelope: bytes) -> None:
         """Goes on under a new lease, and tells readers that they may have missed something."""
         self.lease, self.cut_off = lease, False
-        self._unsent.insert(0, resync(envelope))
+        self._unsent.insert(0, draft(envelope, Resync()))
         self.publisher.send(self)
 
     async def flush(self) -> None:
-        """Waits until all is in the log, or the log is found to be away."""
+        """Waits until every event is in the log, or an append has failed."""
         if not self.cut_off and (self._unsent or self._sending):
             self._drained = asyncio.Event()
             await self._drained.wait()
 
 
 class Channel:
-    """The events of one agent: the main one, or a subagent."""
+    """Where one agent, the main one or a subagent, emits its events."""
 
     def __init__(self, writer: LogWriter, envelope: bytes) -> None:
         self._writer, self.envelope = writer, envelope
-        self.first_delta_at = 0.0  # since it was last set to 0
-        self._kind = ""
+        self.first_delta_at = 0.0  # the meter sets it to 0 before each model call
+        self._kind = ""  # the name of the deltas that are being joined
         self._held: list[str] = []
 
     def of_subagent(self, subagent_id: str) -> "Channel":
@@ -114,8 +117,9 @@ class Channel:
 
     def delta(self, name: str, text: str) -> None:
         if name != self._kind:
-            self.emit(name, {"delta": text})  # the first is not held
-            self._kind = name
+            self.release()
+            self._kind, self._held = name, [text]
+            self.release()  # the first delta is not held, so that the reader sees the reply begin at once
             self.first_delta_at = self.first_delta_at or time.monotonic()
         else:
             if not self._held:
@@ -123,11 +127,12 @@ class Channel:
             self._held.append(text)
 
     def release(self) -> None:
+        """Sends the held deltas as one."""
         if self._held:
             self._writer.add((self._kind, self.envelope, b'{"delta":%s}' % orjson.dumps("".join(self._held))))
             self._held = []
 
-    def emit(self, name: str, data: dict[str, Any]) -> None:
+    def emit(self, event: Record) -> None:
         self.release()
         self._kind = ""
-        self._writer.add((name, self.envelope, orjson.dumps(data)))
+        self._writer.add(draft(self.envelope, event))

@@ -1,80 +1,128 @@
-"""What a session runs as: its agent, model and system prompt, from the settings and its own choices."""
+"""The agents of a run. The main agent and each subagent are the same loop, with a host of their own."""
 
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from delphi_agent.errors import BadRequest
-from delphi_agent.llm.catalog import ModelCatalog
-from delphi_agent.llm.models import Model
-from delphi_agent.protocol.requests import NewSession
-from delphi_agent.settings.schema import AgentSettings, Settings
-from delphi_agent.store.records import Options, RunInput
+from delphi_agent.agent import loop
+from delphi_agent.llm.messages import UserMessage
+from delphi_agent.protocol.runs import PendingInput, SubagentState
+from delphi_agent.runtime.run.approvals import InputNeeded
+from delphi_agent.runtime.run.host import SessionHost
+from delphi_agent.runtime.run.meter import Meter, Progress
+from delphi_agent.runtime.run.recorder import Recorder
+from delphi_agent.runtime.run.setup import RunSetup, RunSetups
+from delphi_agent.runtime.run.slots import SubagentSlots
+from delphi_agent.runtime.run.subagents import RunSubagents
+from delphi_agent.runtime.run.tool_runner import ToolRunner
+from delphi_agent.runtime.run.typed_output import TypedOutput
+from delphi_agent.runtime.sessions.branches import Branch, Branches
+from delphi_agent.runtime.sessions.lease import SessionLease
+from delphi_agent.store.base import Store
+from delphi_agent.store.records import Entry, RunInput
+from delphi_agent.tenancy.ledger import Ledger
+from delphi_agent.tenancy.quotas import Quotas
+from delphi_agent.tools.environment import Environment
+from delphi_agent.tools.policy import ORCHESTRATOR
 
-DEFAULT_SYSTEM_PROMPT = (
-    "You are a capable assistant. Your files are in /workspace, where relative paths start, and they are "
-    "kept between messages. Use your tools to do the work and to check it, rather than describing what could "
-    "be done. Be concise, and say plainly when something failed."
+SUBAGENT_BRIEF = (
+    "You are a {role} subagent. Another agent gave you the task below, and reads only your final reply: "
+    "make it a complete, short report."
 )
-_PLAIN = AgentSettings(overridable=["systemPrompt", "provider", "modelId", "tools", "outputSchema"])
 
 
 @dataclass(frozen=True)
-class ResolvedAgent:
-    name: str | None
-    agent: AgentSettings
-    model: Model
-    fallback: Model | None
-    system_prompt: str
+class AgentFactory:
+    """Makes the agents of each run."""
+
+    setups: RunSetups
+    branches: Branches
+    quotas: Quotas
+    ledger: Ledger
+    slots: SubagentSlots
+    store: Store
+
+    async def prepare(
+        self, lease: SessionLease, input: RunInput, opening: Sequence[Entry], progress: Progress
+    ) -> "RunAgents":
+        """`opening` holds the entries that the claim has just added, which need not be read back."""
+        session = lease.session
+        setup = await self.setups.gather(session, input)
+        branch = await self.branches.take(session.key, opening[0].parent_id if opening else session.head)
+        for entry in opening:
+            branch.add(entry)
+        return RunAgents(self, lease, setup, input, branch, progress)
 
 
-def agents_of(settings: Settings, tenant: str) -> dict[str, AgentSettings]:
-    return {name: a for name, a in settings.pi.agents.items() if a.tenants is None or tenant in a.tenants}
+class RunAgents:
+    """A run's main agent and subagents, and the files and the meter that they share."""
 
+    def __init__(
+        self,
+        factory: AgentFactory,
+        lease: SessionLease,
+        setup: RunSetup,
+        input: RunInput,
+        branch: Branch,
+        progress: Progress,
+    ) -> None:
+        self._factory, self._lease, self._setup, self._progress = factory, lease, setup, progress
+        self._instructions = ""
+        max_tokens = setup.agent.settings.limits.max_tokens
+        self._meter = Meter(factory.quotas, factory.ledger, setup.caller, progress, max_tokens)
+        self.environment = factory.setups.environment(setup, lease.session)
+        self.subagents = RunSubagents(lease, setup.tenant, factory.slots, factory.store, self._run_subagent)
+        # The main agent.
+        self.recorder = Recorder(lease, branch, progress)
+        self.tool_runner = self._tool_runner(self.recorder, ORCHESTRATOR, self.environment)
+        self.typed_output = None if input.output_schema is None else TypedOutput(input.output_schema)
+        self.host = SessionHost(self.recorder, self._meter, self.tool_runner, self.typed_output)
 
-def resolve(settings: Settings, models: ModelCatalog, tenant: str, options: Options) -> ResolvedAgent:
-    name, agent = options.agent or settings.pi.defaults.agent, _PLAIN
-    if name:
-        known = agents_of(settings, tenant)
-        if name not in known:
-            raise BadRequest(f"There is no agent {name!r}. The agents are: {', '.join(known) or 'none'}.")
-        agent = known[name]
-    # A choice made before the session took this agent must not outrank it.
-    if (options.provider or options.model_id) and {"provider", "modelId"} & set(agent.overridable):
-        model = models.find(options.provider, options.model_id)
-    else:
-        model = models.find(agent.provider, agent.model_id)
-    own_prompt = options.system_prompt if "systemPrompt" in agent.overridable else None
-    fallback = models.find(None, agent.fallback_model_id) if agent.fallback_model_id else None
-    return ResolvedAgent(
-        name, agent, model, fallback, own_prompt or agent.system_prompt or DEFAULT_SYSTEM_PROMPT
-    )
+    async def run_main(self, turns_so_far: int) -> list[PendingInput]:
+        """Runs the main agent until it has answered, or until it needs the inputs that this returns."""
+        self._instructions = await self._factory.setups.instructions(self._setup, self._lease.session)
+        schema = self.typed_output.instruction if self.typed_output else ""
+        self.host.turns = turns_so_far
+        try:
+            await loop.run(self._setup.loop_agent(self.host.offered, self._instructions, schema), self.host)
+        except InputNeeded as needed:
+            await (
+                self.subagents.wait_for_all()
+            )  # a waiting run is on no node, so nothing of it may be left here
+            return needed.requests
+        return []
 
+    async def _run_subagent(self, state: SubagentState, task: str, ephemeral: bool) -> str:
+        environment = self.environment
+        async with AsyncExitStack() as cleanup:
+            if ephemeral:
+                async with environment.workspace.lock:  # wait for a change that is under way, to copy it too
+                    copy = environment.workspace.scratch_copy()
+                cleanup.push_async_callback(copy.close)
+                environment = self._setup.environment_on(copy)
+                cleanup.push_async_callback(environment.close)
+            recorder = Recorder(self._lease, Branch(), self._progress, state.subagent_id)
+            host = SessionHost(recorder, self._meter, self._tool_runner(recorder, state.role, environment))
+            await host.record(UserMessage.of(task))
+            brief = SUBAGENT_BRIEF.format(role=state.role)
+            return (
+                await loop.run(self._setup.loop_agent(host.offered, self._instructions, brief), host)
+            ).text
 
-def options_of(request: NewSession) -> Options:
-    return Options(
-        name=request.name,
-        agent=request.agent,
-        system_prompt=request.system_prompt,
-        provider=request.provider,
-        model_id=request.model_id,
-    )
+    def _tool_runner(self, recorder: Recorder, role: str, environment: Environment) -> ToolRunner:
+        return ToolRunner(
+            self._lease,
+            recorder.channel,
+            self._setup,
+            role,
+            environment,
+            self.subagents,
+            self._factory.ledger,
+        )
 
-
-def merge(old: Options, new: Options) -> Options:
-    changes = {key: value for key, value in vars(new).items() if value is not None}
-    if new.provider or new.model_id:  # the two name one model
-        changes |= {"provider": new.provider, "model_id": new.model_id}
-    return old.model_copy(update=changes) if changes else old
-
-
-def check_overrides(profile: ResolvedAgent, input: RunInput) -> None:
-    allowed = set(profile.agent.overridable)
-    given = {
-        "systemPrompt": input.options.system_prompt,
-        "provider": None if "modelId" in allowed else input.options.provider,
-        "modelId": input.options.model_id,
-        "tools": input.tools or None,
-        "outputSchema": input.output_schema,
-    }
-    for key, value in given.items():
-        if value is not None and key not in allowed:
-            raise BadRequest(f"The agent {profile.name} does not let a request set {key}.")
+    async def close(self) -> None:
+        await self.subagents.abort_all()
+        await self.environment.close()
+        await self.environment.workspace.close()
+        if not self._lease.fenced:  # otherwise the branch may not match the store
+            self._factory.branches.give_back(self._lease.session.key, self.recorder.branch)

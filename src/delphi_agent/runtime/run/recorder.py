@@ -1,101 +1,79 @@
-"""The loop's host for a stored conversation: it commits each step before saying it, and meters calls."""
+"""Storing an agent's steps as entries, and announcing each one after its commit."""
 
-import time
 from collections.abc import Sequence
+from typing import Any
 
 from delphi_agent.agent.context import Step
-from delphi_agent.agent.host import Host, events_of
-from delphi_agent.agent.tokens import estimate
-from delphi_agent.agent.turn import Stop
-from delphi_agent.llm.messages import Usage
-from delphi_agent.llm.provider import Provider, Request
-from delphi_agent.llm.reply import Reply
+from delphi_agent.agent.host import events_of
+from delphi_agent.data import now_ms
+from delphi_agent.protocol import events
 from delphi_agent.runtime.events.publisher import Channel
+from delphi_agent.runtime.run.meter import Progress
+from delphi_agent.runtime.sessions import transitions
 from delphi_agent.runtime.sessions.branches import Branch
-from delphi_agent.runtime.sessions.entries import add_at_head, step_of
+from delphi_agent.runtime.sessions.entries import step_of
 from delphi_agent.runtime.sessions.lease import SessionLease
-from delphi_agent.store.records import Entry, Session
-from delphi_agent.tasks import uninterrupted
-from delphi_agent.telemetry import metrics, tracing
-from delphi_agent.tenancy.identity import Caller
+from delphi_agent.runtime.sessions.update import Update
+from delphi_agent.store.records import Entry
+from delphi_agent.workspace.tree import Snapshot
 
-SUBAGENT_EVENTS = {
-    "RUNNING": "subagent_started",
-    "COMPLETED": "subagent_completed",
-    "FAILED": "subagent_failed",
-    "ABORTED": "subagent_failed",
+SUBAGENT_EVENTS: dict[str, type[events.SubagentEvent]] = {
+    "RUNNING": events.SubagentStarted,
+    "COMPLETED": events.SubagentCompleted,
+    "FAILED": events.SubagentFailed,
+    "ABORTED": events.SubagentFailed,
 }
 
 
 def announce(channel: Channel, entry: Entry) -> None:
+    """Emits the events that report a stored entry."""
     if step := step_of(entry):
-        for name, data in events_of(step):
-            data["entryId"] = entry.id
-            if name == "tool_completed":
-                data["files"] = entry.files
-            channel.emit(name, data)
+        for event in events_of(step, entry.id, entry.files):
+            channel.emit(event)
     elif state := entry.subagent:
-        channel.emit(
-            SUBAGENT_EVENTS[state.status], {**state.model_dump(exclude_none=True), "entryId": entry.id}
-        )
+        channel.emit(SUBAGENT_EVENTS[state.status](entry_id=entry.id, **vars(state)))
 
 
-class RecordingHost(Host):
-    def __init__(self, owner: SessionLease, caller: Caller, channel: Channel, branch: Branch) -> None:
-        super().__init__(on_event=channel.emit, context=branch.context)
-        self.on_delta = channel.delta
-        self.owner, self.node, self.caller, self.channel, self.branch = (
-            owner,
-            owner.node,
-            caller,
-            channel,
-            branch,
-        )
+class Recorder:
+    """Commits the steps of one agent. A subagent's entries form a tree of their own, beside the session's."""
 
-    async def record(self, step: Step) -> None:
-        # Said from this task, its events leave in one write with those of whatever comes next.
-        await uninterrupted(self._commit(step), then=self.on_committed)
+    def __init__(
+        self, lease: SessionLease, branch: Branch, progress: Progress, subagent_id: str | None = None
+    ) -> None:
+        self.branch = branch
+        self.channel = lease.channel.of_subagent(subagent_id) if subagent_id else lease.channel
+        self._lease, self._progress, self._subagent_id = lease, progress, subagent_id
 
-    async def _commit(self, step: Step) -> Sequence[Entry]:
-        return await self.owner.commit(lambda session: [self.entry_for(session, step)])
+    @property
+    def has_steers(self) -> bool:
+        """Steers are for the main agent of a run."""
+        session = self._lease.session
+        return bool(session.steers and session.active and not self._subagent_id)
 
-    def entry_for(self, session: Session, step: Step) -> Entry:
-        return add_at_head(session, **self.branch.fields_for(step))
+    async def commit_step(self, step: Step, snapshot: Snapshot | None) -> list[Entry]:
+        return await self._lease.commit(lambda update: [self._add(update, step, snapshot)])
+
+    async def commit_steers(self) -> list[Entry]:
+        def take(update: Update) -> list[Entry]:
+            return [self._add(update, message) for message in transitions.take_steers(update.session)]
+
+        return await self._lease.commit(take)
 
     def on_committed(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
             self.branch.add(entry)
             announce(self.channel, entry)
 
-    async def before_model_call(self) -> None:
-        if message := await self.node.daily_limit_reached(self.caller.tenant):
-            raise Stop("QUOTA_REJECTED", message)
-
-    async def stream(self, provider: Provider, request: Request, reply: Reply) -> None:
-        began, self.channel.first_delta_at = time.monotonic(), 0
-        with tracing.model_span(request.model) as span:
-            whole = False
-            try:
-                await provider.stream(request, reply)
-                whole = True
-            finally:
-                if span.recording:
-                    span.finish(reply.message())
-                self._meter(request, reply, began, whole)
-
-    def _meter(self, request: Request, reply: Reply, began: float, whole: bool) -> None:
-        model, usage = request.model, reply.usage
-        # Providers report usage at the end, so without this an abort would make a reply free.
-        if not (whole and usage.total) and (message := reply.message()).content:
-            usage = usage.model_copy()
-            usage.input_tokens = usage.input_tokens or sum(map(estimate, request.messages))
-            usage.output_tokens = max(usage.output_tokens, estimate(message))
-        self.add_usage(usage)
-        self.node.ledger.spend(self.caller, model, usage)
-        metrics.TOKENS.labels(model.id, "input").inc(usage.input_tokens)
-        metrics.TOKENS.labels(model.id, "output").inc(usage.output_tokens)
-        if first := self.channel.first_delta_at:
-            metrics.FIRST_TOKEN_SECONDS.labels(model.id).observe(first - began)
-
-    def add_usage(self, usage: Usage) -> None:
-        """Told the usage of each model call."""
+    def _add(self, update: Update, step: Step, snapshot: Snapshot | None = None) -> Entry:
+        session = update.session
+        fields: dict[str, Any] = {"run_id": session.active_id, **self.branch.fields_for(step)}
+        if run := session.active:  # a `compact` command records without a run
+            self._progress.save(run)
+            if step.role == "assistant" and not self._subagent_id:
+                transitions.note_reply(run, step)
+        if snapshot:
+            transitions.change_files(session, snapshot.id, now_ms())
+            fields["files"] = snapshot.changed
+        if self._subagent_id:
+            return update.add_aside(self.branch.head, subagent_id=self._subagent_id, **fields)
+        return update.append(**fields)

@@ -1,47 +1,57 @@
-"""What a run has to make good when it resumes after its owner died."""
-
-from collections.abc import Mapping, Sequence
-from itertools import takewhile
-from typing import Any
+"""What a run has to make good when it is taken over from a node that stopped."""
 
 import orjson
 
-from delphi_agent.agent.tools import Tool
-from delphi_agent.llm.messages import ToolCall
-from delphi_agent.runtime.events.frames import resync
-from delphi_agent.runtime.events.publisher import Channel
-from delphi_agent.runtime.run.recorder import SUBAGENT_EVENTS, announce
+from delphi_agent.coordination.base import Coordinator
+from delphi_agent.protocol import events
+from delphi_agent.protocol.runs import SubagentState
+from delphi_agent.runtime.run.recorder import announce
+from delphi_agent.runtime.run.subagents import record_subagent
 from delphi_agent.runtime.sessions.entries import walk
 from delphi_agent.runtime.sessions.lease import SessionLease
+from delphi_agent.store.base import Store
 
-MOST_RESUMES = 3
-_ABOUT_ENTRIES = {"message_end", "tool_completed", "compacted", *SUBAGENT_EVENTS.values()}
-
-
-async def complete_log(owner: SessionLease, channel: Channel) -> None:
-    """Says what the old owner had committed but not yet said, or else that events are missing."""
-    node, session, run_id = owner.node, owner.session, owner.lease.holder
-    started, said, cursor = False, set(), 0
-    while page := await node.coordinator.read(session.key, cursor + 1, 1000):
-        cursor = page[-1].id
-        for event in page:
-            started |= event.run_id == run_id and event.name == "run_started"
-            if started and event.name in _ABOUT_ENTRIES:
-                said.add(orjson.loads(event.data)["entryId"])
-    if not started:
-        return owner.writer.add(resync(channel.envelope))
-    unsaid = []
-    async for entry in walk(node.store, session.key, session.newest, all_branches=True):
-        if entry.run_id != run_id or entry.id in said:
-            break
-        unsaid.append(entry)
-    if any(entry.message for entry in unsaid):  # its last deltas, or its tool_started, died with the node
-        owner.writer.add(resync(channel.envelope))
-    for entry in reversed(unsaid):
-        announce(channel.of_subagent(entry.subagent_id) if entry.subagent_id else channel, entry)
+_ABOUT_ENTRIES = {name for name, data in events.EVENT_TYPES.items() if "entry_id" in data.model_fields}
 
 
-def calls_in_doubt(open_calls: Sequence[ToolCall], tools: Mapping[str, Tool[Any]]) -> set[str]:
-    """Results are committed in order, so only the first open call, and those beside it, can have begun."""
-    together = takewhile(lambda call: call.name in tools and tools[call.name].parallel, open_calls)
-    return {call.id for call in list(together) or open_calls[:1]}
+class Recovery:
+    """Brings a run's log and its subagents into line with what the store holds."""
+
+    def __init__(self, store: Store, coordinator: Coordinator) -> None:
+        self._store, self._coordinator = store, coordinator
+
+    async def complete_log(self, lease: SessionLease) -> None:
+        """Announces the entries that the previous node committed but did not announce."""
+        session, channel = lease.session, lease.channel
+        announced = await self._announced_entries(session.key, lease.grant.holder)
+        if announced is None:
+            return channel.emit(events.Resync())
+        missing = []
+        async for entry in walk(self._store, session.key, session.newest, all_branches=True):
+            if entry.run_id != session.active_id or entry.id in announced:
+                break
+            missing.append(entry)
+        if any(entry.message for entry in missing):  # its last deltas or its tool_started may be lost too
+            channel.emit(events.Resync())
+        for entry in reversed(missing):
+            announce(channel.of_subagent(entry.subagent_id) if entry.subagent_id else channel, entry)
+
+    async def _announced_entries(self, log: str, run_id: str) -> set[str] | None:
+        """None if the log no longer holds the run's start."""
+        started, announced, cursor = False, set(), 0
+        while page := [
+            event for event in await self._coordinator.read(log, cursor, 1000) if event.id > cursor
+        ]:
+            cursor = page[-1].id
+            for event in page:
+                started |= event.run_id == run_id and event.name == "run_started"
+                if started and event.name in _ABOUT_ENTRIES:
+                    announced.add(orjson.loads(event.data)["entryId"])
+        return announced if started else None
+
+    async def fail_subagents(self, lease: SessionLease, running: dict[str, str]) -> None:
+        error = "The server stopped while it was at work."
+        for subagent_id, role in list(running.items()):
+            await record_subagent(
+                lease, SubagentState(subagent_id=subagent_id, role=role, status="FAILED", error=error)
+            )

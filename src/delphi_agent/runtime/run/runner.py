@@ -1,250 +1,228 @@
-"""The life of a run on the node that has claimed its session: work, wind down, and store how it ended."""
+"""A run's life on the node that has claimed its session: work, wind down, and store how it ended."""
 
 import asyncio
 import logging
-import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Literal
 
 from delphi_agent.agent import loop
 from delphi_agent.agent.turn import Stop
 from delphi_agent.data import now_ms
 from delphi_agent.errors import BadRequest, Unavailable
-from delphi_agent.runtime.events import frames as events
-from delphi_agent.runtime.events.publisher import Channel
-from delphi_agent.runtime.run import approvals as inputs
-from delphi_agent.runtime.run import recovery
-from delphi_agent.runtime.run import typed_output as structured
-from delphi_agent.runtime.run.host import MainHost
+from delphi_agent.llm.messages import AssistantMessage
+from delphi_agent.protocol import events
+from delphi_agent.protocol.runs import PendingInput
+from delphi_agent.runtime.run.agents import AgentFactory, RunAgents
+from delphi_agent.runtime.run.meter import Progress
 from delphi_agent.runtime.run.recorder import announce
-from delphi_agent.runtime.run.setup import RunSetup
-from delphi_agent.runtime.run.subagents import Subagents
-from delphi_agent.runtime.scheduling import outbox
-from delphi_agent.runtime.sessions import transitions as runs
-from delphi_agent.runtime.sessions.entries import add_at_head
+from delphi_agent.runtime.run.recovery import Recovery
+from delphi_agent.runtime.sessions import transitions
 from delphi_agent.runtime.sessions.lease import Fenced, SessionLease
-from delphi_agent.store.records import Entry, RunInput, RunState, Session
+from delphi_agent.runtime.sessions.update import Update
+from delphi_agent.store.records import Entry, RunInput, RunState
 from delphi_agent.telemetry import logs, tracing
-from delphi_agent.tenancy.identity import Caller
-from delphi_agent.tools.environment import Environment
 from delphi_agent.tools.policy import OUTCOME_UNKNOWN
 from delphi_agent.workspace.tree import Snapshot
 from delphi_agent.workspace.working_copy import SnapshotError
 
 log = logging.getLogger(__name__)
 
-HOLD_QUEUE_MS = 3600 * 1000  # after a failed snapshot
+STOPPED_FROM_OUTSIDE = ("ABORTED", "TIMEOUT", "SHUTDOWN_TIMEOUT")
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A session that the scheduler has claimed for its active run."""
+
+    lease: SessionLease
+    input: RunInput
+    reason: Literal["new", "input", "takeover"]
+    opening: Sequence[Entry]  # the messages that a new run starts with
 
 
 class Runner:
-    setup: RunSetup
-    environment: Environment
+    """Takes one run from its claim until it ends or waits for input."""
 
-    def __init__(
-        self, owner: SessionLease, input: RunInput, opening: Sequence[Entry] | None, crashed: bool
-    ) -> None:
-        """`opening` is what the claim added for a run that starts now, and None for one that goes on."""
-        self.owner, self.node, self.input = owner, owner.node, input
-        self.id, self.usage = self.state.id, self.state.usage
-        self.caller = Caller(owner.session.tenant, self.state.user_id)
-        self.channel = Channel(owner.writer, owner.envelope)
-        self.subagents = Subagents(self)
-        self._opening, self._crashed = opening, crashed
-        self._began = time.monotonic() - self.state.worked_ms / 1000
-        self._host: MainHost | None = None
-        self._failure: Stop | None = None
-        self._working: asyncio.Task[Any] | None = None  # set while a stop may interrupt the task
-        self._done = False
-        owner.on_change, owner.stop = self._on_change, self.stop
+    def __init__(self, claim: Claim, factory: AgentFactory, recovery: Recovery, time_limit_ms: int) -> None:
+        self._claim, self._factory, self._recovery = claim, factory, recovery
+        self._lease, self._signal = claim.lease, claim.lease.stop_signal
+        self._time_limit_ms = time_limit_ms
+        self._progress = Progress(self._state)
+        self._agents: RunAgents | None = None  # None until they are prepared, and if that fails
 
     @property
-    def state(self) -> RunState:
-        assert self.owner.session.active
-        return self.owner.session.active
+    def _state(self) -> RunState:
+        assert self._lease.session.active
+        return self._lease.session.active
 
     async def run(self) -> bool:
-        """Returns once the run has ended or waits for input; false if it is left for another to resume."""
-        logs.current_run.set(self.id)
-        session = self.owner.session
-        left = self.node.settings.run_max_ttl_ms / 1000 - (time.monotonic() - self._began)
-        deadline = asyncio.get_running_loop().call_later(max(0, left), self._time_out)
+        """False if this node has lost the session, and the run is left for another to resume."""
+        session, run_id, closed = self._lease.session, self._state.id, False
+        logs.current_run.set(run_id)
+        timeout = Stop("TIMEOUT", f"The run worked for its limit of {self._time_limit_ms} ms.")
+        seconds_left = max(0, self._time_limit_ms / 1000 - self._progress.seconds)
+        timer = asyncio.get_running_loop().call_later(seconds_left, self._signal.stop, timeout)
         try:
-            with tracing.run_span(session.options.agent, session.id, self.id, self.caller.tenant) as span:
-                self._open()
-                while not self._done:  # again if a steer came in at the last moment
-                    outcome = await self._work()
-                    await self._close(outcome, await self._wind_down())
-                if self._failure:
-                    span.fail(self._failure.failure_type)
-            return True
+            with tracing.run_span(session.options.agent, session.id, run_id, session.tenant) as span:
+                await self._open()
+                while not closed:  # again if a steer or an abort has come at the last moment
+                    requests = await self._work()
+                    closed = await self._close(requests, await self._wind_down())
+                if self._signal.reason:
+                    span.fail(self._signal.reason.failure_type)
         except (Fenced, Unavailable) as error:
             log.warning("The run is left for another owner: %s", error)
-            return False
         finally:
-            deadline.cancel()
-            await self._clean_up()
+            timer.cancel()
+            if not closed:
+                self._lease.fence()
+            if self._agents:
+                await self._agents.close()
+        return closed
 
-    def stop(self, failure: Stop) -> None:
-        if not self._failure:
-            self._failure = failure
-            if self._working:
-                self._working.cancel()
+    async def _open(self) -> None:
+        lease, reason = self._lease, self._claim.reason
+        if self._state.resumes > transitions.MOST_RESUMES:
+            message = f"The run was resumed {transitions.MOST_RESUMES} times, and its node stopped each time."
+            self._signal.stop(Stop("RECOVERY_EXHAUSTED", message))
+        if reason == "new":
+            lease.channel.emit(events.RunStarted(run_id=self._state.id, session_id=lease.session.id))
+            for entry in self._claim.opening:
+                announce(lease.channel, entry)
+            return
+        if reason == "takeover":
+            await self._recovery.complete_log(lease)
+        if not self._signal.reason:
+            lease.channel.emit(events.RunResumed(reason=reason, node_id=self._state.node_id or ""))
+        await self._recovery.fail_subagents(lease, self._state.subagents)
 
-    def _time_out(self) -> None:
-        self.stop(Stop("TIMEOUT", f"The run worked for its limit of {self.node.settings.run_max_ttl_ms} ms."))
-
-    def _on_change(self) -> None:
-        active = self.owner.session.active
-        if self.owner.fenced or (active and active.abort_requested):
-            self.stop(runs.aborted())
-
-    def _open(self) -> None:
-        if self._opening is not None:
-            self.channel.emit("run_started", {"runId": self.id, "sessionId": self.owner.session.id})
-            for entry in self._opening:
-                announce(self.channel, entry)
-        self._on_change()
-        if self.state.resumes > recovery.MOST_RESUMES:
-            message = f"The run was resumed {recovery.MOST_RESUMES} times, and its node stopped each time."
-            self.stop(Stop("RECOVERY_EXHAUSTED", message))
-
-    async def _work(self) -> inputs.InputNeeded | None:
-        task = asyncio.current_task()
-        assert task
+    async def _work(self) -> list[PendingInput]:
+        """Returns the inputs that the run must wait for. A failure becomes the stop signal's reason."""
         try:
-            # A run that goes on from earlier is prepared even if it is stopped, to close its open calls.
-            self._working = task if self._opening is not None and not self._failure else None
-            host = self._host = self._host or await self._prepare()
-            if not self._failure:
-                self._working = task
-                await self.setup.read_instructions(self.owner.session)
-                schema = self.input.output_schema
-                last_word = "" if schema is None else structured.instruction(schema)
-                await loop.run(self.setup.agent(host.offered, last_word), host)
-        except asyncio.CancelledError:
-            if not self._failure or not self._working or task.uncancel():
-                raise  # the process is exiting
-        except inputs.InputNeeded as needed:
-            return needed
+            self._agents = self._agents or await self._prepare()
+            with self._signal.interruptible():
+                return await self._agents.run_main(self._state.turns)
         except Fenced:
             raise
         except Exception as error:
-            if isinstance(error, Unavailable) and not self._host:
-                raise
+            if isinstance(error, Unavailable) and not self._agents:
+                raise  # nothing has been done yet, so the run can be resumed when the store is back
             if not isinstance(error, Stop | BadRequest | Unavailable):
                 log.exception("The run broke")
-            if not self._failure:
-                self._failure = error if isinstance(error, Stop) else Stop("UNKNOWN", str(error))
-        finally:
-            self._working = None
-        return None
+            self._signal.stop(error if isinstance(error, Stop) else Stop("UNKNOWN", str(error)))
+            return []
 
-    async def _prepare(self) -> MainHost:
-        node, session = self.node, self.owner.session
-        if self._crashed:
-            await recovery.complete_log(self.owner, self.channel)
-        if self._opening is None:
-            if not self._failure:
-                reason = "takeover" if self._crashed else "input"
-                self.channel.emit("run_resumed", {"reason": reason, "nodeId": node.id})
-            await self.subagents.fail_orphans()
-        self.setup = setup = await RunSetup.gather(node, session, self.input)
-        before = self._opening[0].parent_id if self._opening else session.head  # where a cached branch ends
-        branch = await node.branches.take(session.key, before)
-        for entry in self._opening or ():
-            branch.add(entry)
-        workspace = node.workspaces.checkout(session.key, session.snapshot, setup.quota.workspace_limit)
-        self.environment = setup.environment_on(workspace)
-        host = MainHost(self, branch)
-        if self._crashed:
-            open_calls = branch.context.open_calls()[1]
-            if not inputs.needed(open_calls, setup.tools, host.policy, self.state.answers):
-                host.in_doubt = recovery.calls_in_doubt(open_calls, setup.tools)
-        return host
-
-    def save_progress(self, session: Session) -> RunState:
-        state = session.active
-        assert state
-        state.usage, state.worked_ms = self.usage, int((time.monotonic() - self._began) * 1000)
-        if self._host:
-            state.turns = self._host.turns
-        return state
+    async def _prepare(self) -> RunAgents:
+        claim = self._claim
+        if claim.reason == "new" and not self._signal.reason:
+            with self._signal.interruptible():
+                return await self._factory.prepare(self._lease, claim.input, claim.opening, self._progress)
+        # A run that goes on from earlier is prepared even if it is being stopped, to close its open calls.
+        agents = await self._factory.prepare(self._lease, claim.input, claim.opening, self._progress)
+        if claim.reason == "takeover":
+            agents.tool_runner.doubt(agents.host.context.open_calls()[1])
+        return agents
 
     async def _wind_down(self) -> Snapshot | None:
-        """Stops everything that the run started, and stores what background processes wrote."""
-        await self.subagents.abort_all()
-        if not self._host or self.owner.fenced:
+        """Stops everything that the run started, and takes a snapshot of what background processes wrote."""
+        if not (agents := self._agents):
             return None
-        if self._failure:
-            reason = OUTCOME_UNKNOWN if self._host.in_doubt else f"Not run: {self._failure}"
-            await loop.close_calls(self._host, reason)
-        if not self.environment.started and not self._failure:
+        await agents.subagents.abort_all()
+        if self._lease.fenced:
             return None
-        await self.environment.stop()
+        if failure := self._signal.reason:
+            await loop.close_calls(
+                agents.host, OUTCOME_UNKNOWN if agents.tool_runner.in_doubt else f"Not run: {failure}"
+            )
+        elif not agents.environment.started:
+            return None
+        await agents.environment.stop()
         try:
-            return await self.environment.workspace.snapshot()
+            return await agents.environment.workspace.snapshot()
         except SnapshotError as error:
-            shutting_down = self._failure and self._failure.failure_type == "SHUTDOWN_TIMEOUT"
-            when = "_DURING_SHUTDOWN" if shutting_down else ""
-            self._failure = Stop(f"WORKSPACE_SNAPSHOT_FAILED{when}", str(error))
+            # Lost files matter more to the caller than whatever stopped the run.
+            if self._signal.reason and self._signal.reason.failure_type == "SHUTDOWN_TIMEOUT":
+                self._signal.reason = Stop("WORKSPACE_SNAPSHOT_FAILED_DURING_SHUTDOWN", str(error))
+            else:
+                self._signal.reason = Stop("WORKSPACE_SNAPSHOT_FAILED", str(error))
             return None
 
-    async def _close(self, needed: inputs.InputNeeded | None, snapshot: Snapshot | None) -> None:
-        """Stores the ending, or that the run waits, unless a late steer or abort gives it more to do."""
-        owner, host, failure = self.owner, self._host, self._failure
-        await owner.writer.flush()
-        if owner.writer.cut_off:
-            with suppress(Unavailable):
-                await owner.regain()
-                await owner.writer.flush()
-        closed: RunState | None = None
+    async def _close(self, requests: list[PendingInput], snapshot: Snapshot | None) -> bool:
+        """Stores the ending, or that the run waits. False if a late steer or abort gives it more to do."""
+        lease, failure = self._lease, self._signal.reason
+        if failure and self._left_unanswered(failure):
+            await self._record_stop()
+        await self._flush_events()
 
-        def change(session: Session) -> list[Entry]:
-            nonlocal closed
-            state, entries, closed = self.save_progress(session), [], None
-            if snapshot:
-                session.snapshot = snapshot.id
-            if host and session.snapshot != host.branch.snapshot and session.head:
-                files = snapshot.changed if snapshot else []
-                entries.append(add_at_head(session, type="files", run_id=self.id, files=files))
-            if not failure and (state.abort_requested or (session.steers and not needed)):
-                return entries
-            closed = state
-            if needed and not failure:
-                state.status = "WAITING"
-                state.pending_inputs, state.waits_until = needed.requests, needed.until
-                return entries
-            if not failure and host:
-                reply = host.context.last()
-                state.final_text, state.output = reply.text if reply else "", host.output
-            state.resumes = min(state.resumes, recovery.MOST_RESUMES)
-            state.events_lost = owner.writer.cut_off
-            runs.end(session, state, failure)
-            if session.queue and (state.failure_type or "").startswith("WORKSPACE_SNAPSHOT_FAILED"):
-                session.held_until = now_ms() + HOLD_QUEUE_MS
-            return entries
+        def close(update: Update) -> tuple[list[Entry], RunState | None]:
+            session, run, now = update.session, self._state, now_ms()
+            self._progress.save(run)
+            self._add_last_files(update, snapshot, now)
+            if not failure and not transitions.may_close(session, to_wait=bool(requests)):
+                return update.entries, None
+            if failure:
+                transitions.fail(session, run, failure, now)
+            elif requests:
+                transitions.wait(run, requests, now)
+            else:
+                transitions.complete(session, run, *self._answer(), now)
+            run.events_lost = run.ended and lease.writer.cut_off
+            return update.entries, run
 
-        entries = await owner.commit(change)
-        if host:
-            host.on_committed(entries)
-        if closed is None:
-            return
-        self._done = True
-        owner.stop_renewing()
-        if closed.ended:
-            outbox.note_ending(self.node, owner.session, closed)
-            log.info("The run ended", extra={"tenant": self.caller.tenant, "status": closed.status})
+        entries, run = await lease.commit(close)
+        if self._agents:
+            self._agents.recorder.on_committed(entries)
+        if not run:
+            return False
+        lease.stop_renewing()
+        if run.ended:
+            log.info("The run ended", extra={"tenant": lease.session.tenant, "status": run.status})
         else:
-            self.channel.emit("input_required", events.input_required(closed))
-            await owner.writer.flush()
+            lease.channel.emit(events.InputRequired(requests=run.pending_inputs))
+            await lease.writer.flush()
+        return True
 
-    async def _clean_up(self) -> None:
-        if not self._done:
-            self.owner.fence()
-            await self.subagents.abort_all()
-        if self._host:
-            await self.environment.close()
-            await self.environment.workspace.close()
-            if self._done:
-                self.node.branches.give_back(self.owner.session.key, self._host.branch)
+    def _left_unanswered(self, failure: Stop) -> bool:
+        """Whether the run was stopped between model calls, so that nothing in the history shows the stop."""
+        if failure.failure_type not in STOPPED_FROM_OUTSIDE or self._lease.fenced:
+            return False
+        if not self._agents:
+            return bool(self._claim.opening)
+        context = self._agents.host.context
+        newest, last = context.messages[-1] if context.messages else None, context.last()
+        if not last or (newest and newest.role == "assistant" and newest.stop_reason == "aborted"):
+            return False
+        return last.role == "user" or (last.role == "tool" and not last.is_error)
+
+    async def _record_stop(self) -> None:
+        """Stores an empty aborted reply, from which the model learns of the stop at the next prompt."""
+        reply, lease = AssistantMessage(content=[], stop_reason="aborted"), self._lease
+        lease.channel.emit(events.MessageStart(role="assistant"))
+        if self._agents:
+            return await self._agents.host.record(reply)
+        fields = {"type": "message", "run_id": self._state.id, "message": reply}
+        announce(lease.channel, await lease.commit(lambda update: update.append(**fields)))
+
+    async def _flush_events(self) -> None:
+        """The run's events must be in the log before its last one, which the outbox sends."""
+        await self._lease.writer.flush()
+        if self._lease.writer.cut_off:
+            with suppress(Unavailable):
+                await self._lease.regain()
+                await self._lease.writer.flush()
+
+    def _add_last_files(self, update: Update, snapshot: Snapshot | None, now: int) -> None:
+        """Adds an entry for what background processes and subagents changed after the last one."""
+        session = update.session
+        if snapshot:
+            transitions.change_files(session, snapshot.id, now)
+        if self._agents and session.head and session.snapshot != self._agents.recorder.branch.snapshot:
+            update.append(type="files", run_id=session.active_id, files=snapshot.changed if snapshot else [])
+
+    def _answer(self) -> tuple[str, object]:
+        """The final text, and the typed output if one was asked for."""
+        assert self._agents
+        reply, typed = self._agents.host.context.last(), self._agents.typed_output
+        return reply.text if reply else "", typed.value if typed else None

@@ -1,50 +1,118 @@
-"""What a run works with: its agent and model, its tools, its sandbox's limits and its system prompt."""
+"""What a run works with: its agent and model, its tools, its files and sandbox, and its system prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 from delphi_agent.agent.tools import Category, Tool
 from delphi_agent.agent.turn import Agent
+from delphi_agent.catalog.skills import Skill
 from delphi_agent.data import digest
 from delphi_agent.errors import BadRequest, NotFound
-from delphi_agent.runtime.node import Node
-from delphi_agent.runtime.run import agents as profiles
-from delphi_agent.sandbox.base import Limits
+from delphi_agent.llm.provider import Provider
+from delphi_agent.runtime.run.registry import ToolRegistry
+from delphi_agent.sandbox.base import Backend, Limits
 from delphi_agent.store.records import RunInput, Session
+from delphi_agent.tenancy.agents import ResolvedAgent
+from delphi_agent.tenancy.identity import Caller
+from delphi_agent.tenancy.tenants import TenantConfig, Tenants
 from delphi_agent.tools.environment import Environment
 from delphi_agent.tools.policy import Policy
 from delphi_agent.workspace.working_copy import Workspace
+from delphi_agent.workspace.workspaces import Workspaces
 
 CONTEXT_FILES = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")
 MAX_CONTEXT_FILE_BYTES = 64 << 10
 
 
+@dataclass(frozen=True)
 class RunSetup:
-    def __init__(
-        self, node: Node, tenant: str, profile: profiles.ResolvedAgent, tools: dict[str, Tool[Any]]
-    ) -> None:
-        self._node, self._tenant = node, tenant
-        self.profile, self.tools = profile, tools
-        self.quota = node.settings.quota(tenant)
-        self.skills = node.catalog.skills(tenant)
-        self._instructions = ""
+    """All that is decided when a run starts or resumes. The main agent and its subagents share it."""
 
-    @classmethod
-    async def gather(cls, node: Node, session: Session, input: RunInput) -> Self:
-        profile = profiles.resolve(node.settings, node.models, session.tenant, session.options)
-        profiles.check_overrides(profile, input)  # again: an earlier run may have changed the agent
-        tools = await node.tool_registry.tools(session.tenant, profile.name, input.tools)
-        return cls(node, session.tenant, profile, tools)
+    run_id: str
+    caller: Caller
+    tenant: TenantConfig
+    agent: ResolvedAgent
+    tools: dict[str, Tool[Any]]
+    skills: Mapping[str, Skill]
+    provider: Provider
+    sandbox: Backend | None
+    strict_orchestrator: bool
 
-    async def read_instructions(self, session: Session) -> None:
-        """Takes AGENTS.md from the snapshot, so that a run need not restore the files for it."""
-        # An eighth of the window at most, since nothing can compact it.
-        limit = min(MAX_CONTEXT_FILE_BYTES, self.profile.model.context_window // 2)
+    def policy(self, role: str) -> Policy:
+        return Policy(role, self.strict_orchestrator, self.tenant.quota.deny_tools, self.agent.settings.tools)
+
+    def offered(self, policy: Policy) -> list[Tool[Any]]:
+        allowed = [tool for tool in self.tools.values() if policy.access(tool) != "deny"]
+        if self.sandbox:
+            return allowed
+        return [tool for tool in allowed if not (tool.category == Category.EXECUTABLE and tool.changes_files)]
+
+    def environment_on(self, workspace: Workspace) -> Environment:
+        own, quota = self.agent.settings.sandbox, self.tenant.quota
+        limits = Limits(
+            own.cpu_quota or quota.cpu_quota,
+            own.memory_limit or quota.memory_limit,
+            own.pids_limit or quota.pids_limit,
+            quota.workspace_limit,
+        )
+        return Environment(workspace, self.sandbox, limits, self.tenant.mounts, own.image, own.network)
+
+    def loop_agent(self, offered: Sequence[Tool[Any]], *instructions: str) -> Agent:
+        """The agent as the loop takes it. The instructions end its system prompt."""
+        agent, most_turns = self.agent, self.tenant.quota.max_turns
+        can_read = any(tool.category in (Category.READONLY, Category.INSTRUCTIONAL) for tool in offered)
+        sections = [agent.system_prompt, self.tenant.catalog_section if can_read else "", *instructions]
+        return Agent(
+            agent.model,
+            self.provider,
+            system="\n\n".join(filter(None, sections)),
+            max_turns=min(most_turns, agent.settings.limits.max_turns or most_turns),
+            fallback=agent.fallback,
+            cache_scope=digest(self.tenant.name),
+        )
+
+
+@dataclass(frozen=True)
+class RunSetups:
+    """Gathers the setup of each run."""
+
+    tenants: Tenants
+    registry: ToolRegistry
+    workspaces: Workspaces
+    provider: Provider
+    sandbox: Backend | None
+    strict_orchestrator: bool
+
+    async def gather(self, session: Session, input: RunInput) -> RunSetup:
+        run, tenant = session.active, await self.tenants.get(session.tenant)
+        assert run
+        agent = tenant.agent_for(session.options)
+        agent.check_overrides(input)  # again, since a run ahead of it in the queue may have changed the agent
+        return RunSetup(
+            run.id,
+            Caller(session.tenant, run.user_id),
+            tenant,
+            agent,
+            await self.registry.tools(tenant, agent, input.tools),
+            tenant.skills,
+            self.provider,
+            self.sandbox,
+            self.strict_orchestrator,
+        )
+
+    def environment(self, setup: RunSetup, session: Session) -> Environment:
+        limit = setup.tenant.quota.workspace_limit
+        return setup.environment_on(self.workspaces.checkout(session.key, session.snapshot, limit))
+
+    async def instructions(self, setup: RunSetup, session: Session) -> str:
+        """The text of AGENTS.md. It is read from the snapshot, so that no files are restored for it."""
+        # Compaction cannot shorten it, so it may fill only about an eighth of the window, at 4 bytes a token.
+        limit = min(MAX_CONTEXT_FILE_BYTES, setup.agent.model.context_window // 2)
         for name in CONTEXT_FILES if session.snapshot else ():
             with suppress(NotFound, BadRequest):
-                _, chunks = await self._node.workspaces.read(session.key, session.snapshot, name)
+                _, chunks = await self.workspaces.read(session.key, session.snapshot, name)
                 content = b""
                 async for chunk in chunks:
                     content += chunk
@@ -52,39 +120,5 @@ class RunSetup:
                         content = content[:limit] + b"\n[Cut here. Read the file for the rest.]"
                         break
                 text = content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").strip()
-                self._instructions = f"Instructions from {name} in the workspace:\n\n{text}" if text else ""
-                return
-
-    def policy(self, role: str) -> Policy:
-        strict = self._node.settings.strict_orchestrator
-        return Policy(role, strict, self.quota.deny_tools, self.profile.agent.tools)
-
-    def offered(self, policy: Policy) -> list[Tool[Any]]:
-        allowed = [tool for tool in self.tools.values() if policy.access(tool) != "deny"]
-        if self._node.sandbox:
-            return allowed
-        return [tool for tool in allowed if not (tool.category == Category.EXECUTABLE and tool.changes_files)]
-
-    def environment_on(self, workspace: Workspace) -> Environment:
-        node, own, quota = self._node, self.profile.agent.sandbox, self.quota
-        limits = Limits(
-            own.cpu_quota or quota.cpu_quota,
-            own.memory_limit or quota.memory_limit,
-            own.pids_limit or quota.pids_limit,
-            quota.workspace_limit,
-        )
-        mounts = partial(node.catalog.mounts, self._tenant)
-        return Environment(workspace, node.sandbox, limits, mounts, own.image, own.network)
-
-    def agent(self, offered: Sequence[Tool[Any]], last_word: str) -> Agent:
-        profile, turns = self.profile, self.quota.max_turns
-        reads = any(tool.category in (Category.READONLY, Category.INSTRUCTIONAL) for tool in offered)
-        catalog = self._node.catalog.system_section(self._tenant) if reads else ""
-        return Agent(
-            profile.model,
-            self._node.providers,
-            system="\n\n".join(filter(None, [profile.system_prompt, catalog, self._instructions, last_word])),
-            max_turns=min(turns, profile.agent.limits.max_turns or turns),
-            fallback=profile.fallback,
-            cache_scope=digest(self._tenant),
-        )
+                return f"Instructions from {name} in the workspace:\n\n{text}" if text else ""
+        return ""

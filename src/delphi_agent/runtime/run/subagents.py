@@ -1,41 +1,57 @@
-"""A run's subagents. Each is the same loop with a role, on a transcript of its own."""
+"""Starting, watching and stopping a run's subagents."""
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
-from delphi_agent.agent import loop
 from delphi_agent.agent.tools import ToolError
 from delphi_agent.agent.turn import Stop
-from delphi_agent.coordination.base import Lease
 from delphi_agent.data import new_id
 from delphi_agent.errors import Unavailable
-from delphi_agent.llm.messages import UserMessage
 from delphi_agent.protocol.runs import SubagentState
-from delphi_agent.runtime.run.host import SubagentHost
 from delphi_agent.runtime.run.recorder import announce
-from delphi_agent.runtime.sessions.entries import add_entry, walk
-from delphi_agent.runtime.sessions.lease import Fenced
-from delphi_agent.store.records import Entry, Session
+from delphi_agent.runtime.run.slots import SubagentSlots
+from delphi_agent.runtime.sessions import transitions
+from delphi_agent.runtime.sessions.entries import walk
+from delphi_agent.runtime.sessions.lease import Fenced, SessionLease
+from delphi_agent.runtime.sessions.update import Update
+from delphi_agent.store.base import Store
+from delphi_agent.store.records import Entry
 from delphi_agent.tasks import cancel_all, uninterrupted
-
-if TYPE_CHECKING:
-    from delphi_agent.runtime.run.runner import Runner
+from delphi_agent.tenancy.tenants import TenantConfig
 
 log = logging.getLogger(__name__)
 
 MOST_AT_ONCE = 8
 MAX_SUMMARY_CHARACTERS = 12_000
-_BRIEF = (
-    "You are a {role} subagent. Another agent gave you the task below, and reads only your final reply: "
-    "make it a complete, short report."
-)
+LONGEST_SECONDS = 10**9  # a model may ask for any number, and the run's own time limit ends a subagent anyway
+
+# Runs a subagent's loop on a task, on a throwaway copy of the files if the flag is set. Gives its reply.
+Work = Callable[[SubagentState, str, bool], Awaitable[str]]
 
 
-class Subagents:
-    def __init__(self, run: "Runner") -> None:
-        self._run = run
+async def record_subagent(lease: SessionLease, state: SubagentState) -> None:
+    """Stores a subagent's new state, and announces it."""
+
+    def add(update: Update) -> Entry:
+        run = update.session.active
+        assert run
+        transitions.note_subagent(run, state)
+        return update.add_aside(
+            None, type="subagent", run_id=run.id, subagent_id=state.subagent_id, subagent=state
+        )
+
+    announce(lease.channel.of_subagent(state.subagent_id), await lease.commit(add))
+
+
+class RunSubagents:
+    """The subagents of one run. The `subagent_*` tools call its public methods."""
+
+    def __init__(
+        self, lease: SessionLease, tenant: TenantConfig, slots: SubagentSlots, store: Store, work: Work
+    ) -> None:
+        self._lease, self._tenant, self._slots, self._store, self._work = lease, tenant, slots, store, work
         self._states: dict[str, SubagentState] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._at_work = 0
@@ -49,30 +65,25 @@ class Subagents:
         return await uninterrupted(self._spawn(role, task, ephemeral, seconds))
 
     async def _spawn(self, role: str, task: str, ephemeral: bool, seconds: float) -> SubagentState:
-        node, tenant, limit = self._run.node, self._run.caller.tenant, self._run.setup.quota.max_subagents
         state = SubagentState(subagent_id=new_id("sub"), role=role, status="RUNNING")
-        name = f"{tenant}:subagent/{state.subagent_id}"
-        slot = Lease(name, state.subagent_id, node.settings.lease_ttl_ms, pool=f"{tenant}/subagents")
+        limit = self._tenant.quota.max_subagents
         try:
-            if await node.coordinator.acquire(slot, 0, limit) != "taken":
+            if not await self._slots.take(self._tenant.name, state.subagent_id, limit):
                 raise ToolError(f"The tenant's limit of {limit} running subagents is reached.")
-            node.subagent_slots[name] = slot
             await self._record(state)
         except BaseException:
-            await self._free(slot)
+            await self._free_slot(state)
             raise
-        self._tasks[state.subagent_id] = asyncio.create_task(
-            self._live(state, slot, task, ephemeral, seconds)
-        )
+        self._tasks[state.subagent_id] = asyncio.create_task(self._run(state, task, ephemeral, seconds))
         return state
 
-    async def _live(
-        self, state: SubagentState, slot: Lease, task: str, ephemeral: bool, seconds: float
-    ) -> None:
+    async def _run(self, state: SubagentState, task: str, ephemeral: bool, seconds: float) -> None:
         ending: dict[str, str] = {"status": "FAILED"}
         try:
-            async with asyncio.timeout(min(seconds, self._run.node.settings.run_max_ttl_ms / 1000)):
+            async with asyncio.timeout(min(seconds, LONGEST_SECONDS)):
                 summary = await self._work(state, task, ephemeral)
+            if len(summary) > MAX_SUMMARY_CHARACTERS:
+                summary = f"{summary[:MAX_SUMMARY_CHARACTERS]}\n[cut]"
             ending = {"status": "COMPLETED", "summary": summary}
         except asyncio.CancelledError:
             ending = {"status": "ABORTED", "error": "It was stopped."}
@@ -82,57 +93,26 @@ class Subagents:
             if not isinstance(error, Stop | Fenced | Unavailable):
                 log.exception("A subagent broke")
             ending["error"] = str(error)
-        await uninterrupted(self._end(state.model_copy(update=ending), slot))
+        await uninterrupted(self._end(state.model_copy(update=ending)))
 
-    async def _work(self, state: SubagentState, task: str, ephemeral: bool) -> str:
-        run, environment = self._run, self._run.environment
-        async with AsyncExitStack() as cleanup:
-            if ephemeral:
-                async with environment.workspace.lock:  # a change that is under way belongs in the copy
-                    copy = environment.workspace.scratch_copy()
-                cleanup.push_async_callback(copy.close)
-                environment = run.setup.environment_on(copy)
-                cleanup.push_async_callback(environment.close)
-            host = SubagentHost(
-                run, state.subagent_id, state.role, run.channel.of_subagent(state.subagent_id), environment
-            )
-            await host.record(UserMessage.of(task))
-            text = (await loop.run(run.setup.agent(host.offered, _BRIEF.format(role=state.role)), host)).text
-        return text if len(text) <= MAX_SUMMARY_CHARACTERS else f"{text[:MAX_SUMMARY_CHARACTERS]}\n[cut]"
-
-    async def _end(self, state: SubagentState, slot: Lease) -> None:
-        await self._free(slot)
-        with suppress(Fenced):
+    async def _end(self, state: SubagentState) -> None:
+        await self._free_slot(state)
+        with suppress(Fenced):  # the node that takes the run over ends it
             await self._record(state)
 
-    async def _free(self, slot: Lease) -> None:
+    async def _free_slot(self, state: SubagentState) -> None:
         self._at_work -= 1
-        if self._run.node.subagent_slots.pop(slot.name, None):
-            with suppress(Unavailable):  # then it expires
-                await self._run.node.coordinator.release(slot)
+        await self._slots.free(state.subagent_id)
 
     async def _record(self, state: SubagentState) -> None:
-        id = state.subagent_id
-
-        def change(session: Session) -> list[Entry]:
-            running = self._run.save_progress(session).subagents
-            if state.status == "RUNNING":
-                running[id] = state.role
-            else:
-                running.pop(id, None)
-            return [
-                add_entry(session, None, type="subagent", run_id=self._run.id, subagent_id=id, subagent=state)
-            ]
-
-        [entry] = await self._run.owner.commit(change)
-        self._states[id] = state
-        announce(self._run.channel.of_subagent(id), entry)
+        await record_subagent(self._lease, state)
+        self._states[state.subagent_id] = state
 
     async def status(self, subagent_id: str) -> SubagentState:
         if state := self._states.get(subagent_id):
             return state
-        session = self._run.owner.session  # it may be from before a restart, or from an earlier run
-        async for entry in walk(self._run.node.store, session.key, session.newest, all_branches=True):
+        session = self._lease.session  # the subagent may be from an earlier run, or from before a takeover
+        async for entry in walk(self._store, session.key, session.newest, all_branches=True):
             if entry.subagent and entry.subagent_id == subagent_id:
                 return entry.subagent
         raise ToolError("This session has no subagent with that id.")
@@ -154,11 +134,3 @@ class Subagents:
     async def abort_all(self) -> None:
         if self._tasks:
             await cancel_all(self._tasks.values())
-
-    async def fail_orphans(self) -> None:
-        """Ends those that were at work when the run's last owner died."""
-        for id, role in list(self._run.state.subagents.items()):
-            error = "The server stopped while it was at work."
-            await uninterrupted(
-                self._record(SubagentState(subagent_id=id, role=role, status="FAILED", error=error))
-            )

@@ -1,4 +1,4 @@
-"""Structured output. It is asked for in words and checked here, so it works with tools on every provider."""
+"""Typed output. It is asked for in words and checked here, so it works with tools on every provider."""
 
 import re
 from typing import Any
@@ -6,29 +6,49 @@ from typing import Any
 import orjson
 
 from delphi_agent.agent.arguments import problems
+from delphi_agent.agent.turn import Stop
 from delphi_agent.data import nested_deeper, parse_json
+from delphi_agent.llm.messages import UserMessage
 
 MOST_CORRECTIONS = 2
 
 
-def instruction(schema: dict[str, Any]) -> str:
-    return (
-        "When the work is done, your final reply must be one JSON value and nothing else. "
-        f"It must match this JSON Schema:\n{orjson.dumps(schema).decode()}"
-    )
+class TypedOutput:
+    """Holds a run's final reply to its `outputSchema`."""
 
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self.value: Any = None
+        self._schema = schema
+        self._corrections = 0
 
-def correction(problem: str) -> str:
-    return f"That reply cannot be used: {problem}\nReply with only the JSON value that the schema describes."
+    @property
+    def instruction(self) -> str:
+        return (
+            "When the work is done, your final reply must be one JSON value and nothing else. "
+            f"It must match this JSON Schema:\n{orjson.dumps(self._schema).decode()}"
+        )
 
+    def check(self, reply: str) -> UserMessage | None:
+        """Keeps the reply's value, or returns a message that asks for a better reply, or raises Stop."""
+        try:
+            self.value = self._parse(reply)
+            return None
+        except ValueError as error:
+            if self._corrections == MOST_CORRECTIONS:
+                raise Stop("OUTPUT_INVALID", f"The answer does not match outputSchema: {error}") from None
+            self._corrections += 1
+            return UserMessage.of(
+                f"That reply cannot be used: {error}\n"
+                "Reply with only the JSON value that the schema describes."
+            )
 
-def parse(schema: dict[str, Any], text: str) -> Any:
-    """Raises ValueError. Models like to put a code fence around JSON, so the last fenced block will do."""
-    parts = re.split(r"^```\w*\s*$", text, flags=re.MULTILINE)
-    try:
-        value = parse_json(parts[-2] if len(parts) > 2 else text)
-    except ValueError as error:
-        raise ValueError(f"it is not JSON ({error})") from None
-    if problem := ("it is nested too deeply" if nested_deeper(value) else problems(schema, value)):
-        raise ValueError(problem)
-    return value
+    def _parse(self, reply: str) -> Any:
+        """Models like to put a code fence around JSON, so the last fenced block will do."""
+        parts = re.split(r"^```\w*\s*$", reply, flags=re.MULTILINE)
+        try:
+            value = parse_json(parts[-2] if len(parts) > 2 else reply)
+        except ValueError as error:
+            raise ValueError(f"it is not JSON ({error})") from None
+        if problem := ("it is nested too deeply" if nested_deeper(value) else problems(self._schema, value)):
+            raise ValueError(problem)
+        return value

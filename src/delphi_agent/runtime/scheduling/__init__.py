@@ -1,1 +1,1 @@
-"""Which run starts when, and on which node."""
+"""Who runs what: the scheduler with its line for each tenant, locks, the outbox and the sweep."""

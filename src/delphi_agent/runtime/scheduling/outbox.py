@@ -1,44 +1,36 @@
-"""Sending stored endings. Each step can be repeated, so whoever finds one half done finishes it."""
+"""Sending the last event of each run that has ended.
 
-from typing import Any
+An ending is first committed to the session's outbox. Then its event is appended to the log. A later commit
+moves the run, with the event's id, to its own row. Each step can be repeated, so any node can finish them.
+"""
 
-from delphi_agent.coordination.base import format_id
-from delphi_agent.runtime.events import frames as events
-from delphi_agent.runtime.node import Node
-from delphi_agent.store.base import Write
-from delphi_agent.store.records import Run, RunState, Session
-from delphi_agent.telemetry import metrics
-from delphi_agent.tenancy.identity import Caller
-
-
-async def publish(node: Node, session: Session) -> None:
-    """Appends the last event of each ending, once."""
-    for run in session.outbox:
-        if not run.terminal_event_id:
-            envelope = events.envelope_of(session.tenant, run.user_id, session.id, run.id)
-            drafts = [events.resync(envelope)] * run.events_lost + [events.last_event(envelope, run)]
-            event_id = await node.coordinator.finish(session.lease_name, session.key, run.id, drafts)
-            run.terminal_event_id = format_id(event_id)
+from delphi_agent.coordination.base import Coordinator, format_id
+from delphi_agent.protocol.events import Resync
+from delphi_agent.runtime.events import frames
+from delphi_agent.runtime.sessions.update import Update
+from delphi_agent.store.records import Run, Session
 
 
-async def empty(node: Node, session: Session) -> list[Run]:
-    """Publishes the endings and takes them out of `session`. Commit the runs together with it."""
-    await publish(node, session)
-    endings, session.outbox = session.outbox, []
-    return [
-        Run(id=run.id, tenant=session.tenant, session_id=session.id, session_key=session.key, state=run)
-        for run in endings
-    ]
+class Outbox:
+    """Takes ended runs from their session to the log, and then to their own rows."""
 
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
 
-async def settle(node: Node, session: Session) -> None:
-    """Empties the outbox, unless the session has changed. Read it again afterwards."""
-    if ended := await empty(node, session):
-        await node.ledger.commit(Write(session, ended_runs=ended))
+    async def send(self, session: Session) -> None:
+        """Appends each last event once. The same step frees the lease and the slot, if the run holds them."""
+        for run in session.outbox:
+            if not run.terminal_event_id:
+                envelope = frames.envelope_of(session.tenant, run.user_id, session.id, run.id)
+                events = [Resync(), frames.last_event(run)] if run.events_lost else [frames.last_event(run)]
+                drafts = [frames.draft(envelope, event) for event in events]
+                event_id = await self._coordinator.finish(session.lease_name, session.key, run.id, drafts)
+                run.terminal_event_id = format_id(event_id)
 
-
-def note_ending(node: Node, session: Session, run: RunState) -> None:
-    """CommandContext once for each ending, when it is stored."""
-    metrics.RUNS.labels(run.status).inc()
-    details: dict[str, Any] = {"runId": run.id, "status": run.status, "failureType": run.failure_type}
-    node.ledger.audit(Caller(session.tenant, run.user_id), session.id, "run_ended", **details)
+    async def emptied(self, session: Session) -> Update:
+        """Sends the last events, and returns the update that empties the outbox. A claim builds on that."""
+        await self.send(session)
+        update = Update(session)
+        update.ended_runs = [Run.of(session, state) for state in session.outbox]
+        session.outbox = []
+        return update

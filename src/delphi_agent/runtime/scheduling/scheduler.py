@@ -1,155 +1,184 @@
-"""Deciding what a session does next, and on which node.
+"""Deciding what a session does next, and when.
 
-`advance` looks at a session and does what is due. It can be called at any time, on any node: after a run,
-on an offer from a node that drains, or by the sweep, which makes up for every message that got lost.
+`advance` reads a session and does what is due. Any node may call it at any time: after a run or a command,
+when a slot is freed, or from the sweep, which makes up for every signal that got lost.
+
+A run that is ready while its tenant has no free slot waits in the tenant's line, which the coordinator keeps.
+The line is first in, first out, and a new prompt gets a slot only if the line does not need it.
 """
 
 import asyncio
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Literal
+from weakref import WeakValueDictionary
 
-from delphi_agent.agent.turn import Stop
-from delphi_agent.coordination.base import Lease
+from delphi_agent.coordination.base import Coordinator
 from delphi_agent.data import now_ms
-from delphi_agent.errors import BadRequest, Unavailable
-from delphi_agent.runtime.node import Node
-from delphi_agent.runtime.run import agents as profiles
-from delphi_agent.runtime.run import approvals as inputs
-from delphi_agent.runtime.run.runner import Runner
-from delphi_agent.runtime.scheduling import outbox
-from delphi_agent.runtime.scheduling.deletion import purge
-from delphi_agent.runtime.sessions import transitions as runs
-from delphi_agent.runtime.sessions.entries import add_at_head
-from delphi_agent.runtime.sessions.lease import ANY_NUMBER, Refusal, SessionLease
-from delphi_agent.store.base import Write
-from delphi_agent.store.records import Entry, Run, RunInput, RunState, Session
-from delphi_agent.telemetry import metrics
-from delphi_agent.tenancy.identity import Caller
+from delphi_agent.errors import Unavailable
+from delphi_agent.runtime.run.runner import Claim
+from delphi_agent.runtime.scheduling.backoff import Backoff
+from delphi_agent.runtime.scheduling.deletion import Deletions
+from delphi_agent.runtime.scheduling.outbox import Outbox
+from delphi_agent.runtime.scheduling.starter import Starter
+from delphi_agent.runtime.sessions import transitions
+from delphi_agent.runtime.sessions.lease import Leases, Refusal, SessionLease
+from delphi_agent.runtime.sessions.repository import Sessions
+from delphi_agent.runtime.sessions.update import Update
+from delphi_agent.store.base import Store
+from delphi_agent.store.records import Run, Session, split_lease_name
+from delphi_agent.tasks import Background
+from delphi_agent.tenancy.tenants import Tenants
 
-# An ending stays in the outbox this long, so that a run which follows at once clears it in its own commit.
-SETTLE_SECONDS = 0.05
-FRESH_MS = 1000
-HELD_TOO_LONG = "The files of an earlier run could not be stored, and nobody started a run within an hour."
+log = logging.getLogger(__name__)
 
+# A live holder whose lease has vanished with Redis's data gets this long to take it again.
+GRACE_SECONDS = 0.75
 
-async def start(node: Node, session: Session, run: Run) -> SessionLease | Refusal:
-    """Claims the session for a run that is new, queued, answered or orphaned, and sets it going."""
-    known = session.open_run(run.id)
-    expired = known.pending_inputs if known and not known.abort_requested else []
-    state, input = known or run.state, run.input or RunInput()
-    fresh, crashed = state is not session.active, state.status == "RUNNING"
-    caller = Caller(session.tenant, state.user_id)
-    opening: list[Entry] = []
-
-    def activate(session: Session) -> Sequence[Entry]:
-        session.active = state.model_copy(update={"status": "RUNNING", "node_id": node.id})
-        session.active.resumes += crashed
-        inputs.deny_unanswered(session.active)
-        if fresh:
-            session.queue = [queued for queued in session.queue if queued is not state]
-            session.options, session.held_until = profiles.merge(session.options, input.options), None
-            session.active.started_at = session.updated_at = now_ms()
-            # These ride on the claim's own commit. If that loses, the count is taken back, and the next
-            # try makes the same audit row.
-            _count_request(node, session, caller, 1)
-            node.ledger.audit(caller, session.id, "run_started", once=run.id, runId=run.id, nodeId=node.id)
-            if input.message:
-                opening.append(add_at_head(session, type="message", run_id=run.id, message=input.message))
-        return opening
-
-    # A run that had its slot keeps it, and one that only has to end needs none.
-    limit = node.settings.quota(session.tenant).max_concurrent_sessions
-    slots = ANY_NUMBER if crashed or state.abort_requested else limit
-    lease = Lease(
-        session.lease_name, run.id, node.settings.lease_ttl_ms, pool=session.tenant, log=session.key
-    )
-    owner = await SessionLease.claim(
-        node, session, state.user_id, lease, activate, slots, () if known else [run]
-    )
-    if isinstance(owner, SessionLease):
-        if not fresh:
-            node.ledger.audit(caller, session.id, "run_resumed", runId=run.id, nodeId=node.id)
-            metrics.TAKEOVERS.inc(crashed)
-        for request in expired:
-            node.ledger.audit(caller, session.id, "input_expired", runId=run.id, toolName=request.tool_name)
-        node.readers.local_runs.add(run.id)
-        node.background.spawn(run_to_end(Runner(owner, input, opening if fresh else None, crashed)))
-    elif fresh and owner == "changed":
-        _count_request(node, session, caller, -1)
-    return owner
+Outcome = Literal[
+    "started",
+    "working",  # the store says that a node is at work on the session
+    "full",  # its run waits in line
+    "draining",  # its run is left for another node
+    "nothing",  # nothing is due, somebody else holds the session, or the attempt failed
+]
 
 
-def _count_request(node: Node, session: Session, caller: Caller, count: int) -> None:
-    with suppress(BadRequest):  # its agent or model has left the settings; the run fails and says so
-        model = profiles.resolve(node.settings, node.models, caller.tenant, session.options).model
-        node.ledger.count(caller, model, requests=count)
+class Scheduler:
+    """Moves sessions on: it starts the runs that are ready, and finishes what others have left undone."""
 
+    def __init__(
+        self,
+        store: Store,
+        coordinator: Coordinator,
+        tenants: Tenants,
+        sessions: Sessions,
+        leases: Leases,
+        outbox: Outbox,
+        deletions: Deletions,
+        starter: Starter,
+        background: Background,
+    ) -> None:
+        self._store, self._coordinator, self._tenants = store, coordinator, tenants
+        self._sessions, self._leases, self._outbox = sessions, leases, outbox
+        self._deletions, self._starter, self._background = deletions, starter, background
+        self.draining = False
+        self.backoff = Backoff()
+        self._advancing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-async def run_to_end(execution: Runner) -> None:
-    node, owner = execution.node, execution.owner
-    try:
-        done = await execution.run()
-        session = owner.session
-        # After a long pause another node may have sent the ending, and Redis may have forgotten that since.
-        in_time = done and not session.active and now_ms() - session.updated_at < FRESH_MS
-        if in_time:
-            await outbox.publish(node, session)  # frees the lease too
-        else:
-            await owner.release()
-    finally:
-        owner.stop_renewing()
-        node.readers.local_runs.discard(execution.id)
-        if owner.session.active:
-            node.readers.look_again(owner.session.key)
-    if done:
-        await asyncio.sleep(SETTLE_SECONDS if in_time and not session.queue else 0)
-        await schedule_next(node, session.lease_name)
+    def refuse_if_draining(self) -> None:
+        if self.draining:
+            raise Unavailable("This node is shutting down. Send the request to another.", "draining")
 
+    async def start(self, session: Session, run: Run) -> SessionLease | Refusal:
+        """Claims the session for this run, and sets the run going in the background."""
+        claim = await self._starter.claim(session, run)
+        if not isinstance(claim, Claim):
+            return claim
+        self._background.spawn(self._run_then_advance(claim))
+        return claim.lease
 
-async def schedule_next(node: Node, name: str) -> None:
-    """Sees to a session that may have work: here, or on another node if this one drains."""
-    with suppress(Unavailable):  # the sweep finds it later
-        if await advance(node, name) == "draining":
-            await node.coordinator.offer(name)
+    async def _run_then_advance(self, claim: Claim) -> None:
+        if await self._starter.run_to_end(claim):
+            await self.advance(claim.lease.grant.name)
 
+    def advance_soon(self, name: str) -> None:
+        self._background.spawn(self.advance(name))
 
-async def advance(node: Node, name: str, take_over: bool = False) -> Literal["draining"] | None:
-    """Does what is due, or says that it is left because this node drains. The sweep retries the rest."""
-    tenant, _, session_id = name.partition(":")
-    while session := await node.store.session(tenant, session_id):
-        if session.deleted:
-            await purge(node, session)
-            return None
-        if session.held_until and session.held_until <= now_ms():
-            await withdraw(node, session, session.queue, Stop("WORKSPACE_SNAPSHOT_FAILED", HELD_TOO_LONG))
-            continue
-        if session.outbox:
-            if name in node.owners and not session.active:
-                return None  # a claim is under way here, and takes the endings along
-            await outbox.settle(node, session)
-            continue
-        if session.wake_at is None or session.wake_at > now_ms():
-            return None
-        state = session.active or session.queue[0]
-        if state.status == "RUNNING" and not take_over:
-            return None
-        if node.draining and not (state.abort_requested and state.status == "WAITING"):
+    async def advance(self, name: str, dead_token: int | None = None) -> Outcome:
+        """Does what is due for the session with this lease name. After a failure the sweep tries again.
+
+        A session at work is taken over only if it still has `dead_token`.
+        """
+        try:
+            # One at a time on this node, since two would only make each other's commits lose.
+            async with self._advancing.setdefault(name, asyncio.Lock()):
+                while (outcome := await self._take_step(name, dead_token)) == "again":
+                    pass
+            if outcome == "draining":
+                await self._coordinator.signal(None, "due", name)
+        except Exception as error:
+            if not isinstance(error, Unavailable):  # health shows an outage
+                log.exception("The session %s could not be moved on", name)
+            self.backoff.note_failure(name)
+            return "nothing"
+        self.backoff.note_success(name)
+        return outcome
+
+    async def _take_step(self, name: str, dead_token: int | None) -> Outcome | Literal["again"]:
+        if not (session := await self._sessions.load(*split_lease_name(name))):
+            return "nothing"
+        match transitions.next_step(session, now := now_ms()):
+            case "purge":
+                await self._deletions.purge(session)
+            case "expire_hold":
+                await self._sessions.update(
+                    session, lambda update: transitions.expire_hold(update.session, now)
+                )
+                return "again"
+            case "send_endings":
+                if (lease := self._leases.held.get(name)) and not lease.claimed:
+                    return "nothing"  # a claim is under way here, and it empties the outbox in its own commit
+                await self._sessions.try_commit(await self._outbox.emptied(session))
+                return "again"
+            case "working" if session.token != dead_token:
+                return "working"
+            case "working" if session.compacting:
+                return await self._give_up_compaction(session)
+            case "working" | "start":
+                return await self._start_next(session)
+        return "nothing"
+
+    async def _start_next(self, session: Session) -> Outcome | Literal["again"]:
+        state, name = session.active or session.queue[0], session.lease_name
+        only_has_to_end = state.abort_requested and state.status != "RUNNING"
+        if self.draining and not only_has_to_end:
             return "draining"
-        run = await node.store.run(state.id)
+        run = await self._store.run(state.id)
         if not run or run.state.ended:
-            return None  # another node was quicker
-        if await start(node, session, run) != "changed":
-            return None
-    return None
+            return "nothing"  # another node was quicker
+        if transitions.needs_slot(state):
+            # Joining comes before the claim, so that a slot which is freed in between still wakes the line.
+            await self._coordinator.join_line(session.tenant, {name: state.waits_until or state.ready_at})
+        match await self.start(session, run):
+            case "changed":
+                return "again"
+            case "full":
+                return "full"
+            case "busy":  # its holder advances it afterwards, and it must not hold up the line until then
+                await self._coordinator.leave_line(session.tenant, name)
+                return "nothing"
+        return "started"
 
+    async def _give_up_compaction(self, session: Session) -> Outcome | Literal["again"]:
+        """Any claim clears the mark of a compaction whose node has died."""
+        lease = await self._leases.claim_as_lock(Update(session), session.user_id)
+        if not isinstance(lease, SessionLease):
+            return "nothing"
+        await lease.release()
+        return "again"
 
-async def withdraw(node: Node, session: Session, queued: Sequence[RunState], failure: Stop) -> bool:
-    """Ends runs that never started. False if the session has changed."""
-    for run in queued:
-        runs.end(session, run, failure)
-    if not await node.ledger.commit(Write(session)):
-        return False
-    for run in queued:
-        outbox.note_ending(node, session, run)
-    return True
+    async def take_over(self, name: str) -> None:
+        """Resumes a session at work that has no lease, unless its holder turns out to be alive."""
+        with suppress(Unavailable):
+            session = await self._sessions.load(*split_lease_name(name))
+            if session and await self._coordinator.owners([name]) == [None]:
+                await asyncio.sleep(GRACE_SECONDS)
+                await self.advance(name, dead_token=session.token)  # regaining a lease changes the token
+
+    def serve_line_soon(self, tenant: str, joining: Mapping[str, int] | None = None) -> None:
+        self._background.spawn(self.serve_line(tenant, joining))
+
+    async def serve_line(self, tenant: str, joining: Mapping[str, int] | None = None) -> None:
+        """Starts the runs at the front of the tenant's line, as far as it has free slots."""
+        slots = (await self._tenants.get(tenant)).quota.max_concurrent_sessions
+        tried: set[str] = set()
+        with suppress(Unavailable):  # the sweep serves it again
+            if joining:
+                await self._coordinator.join_line(tenant, joining)
+            while front := set(await self._coordinator.front_of_line(tenant, slots)) - tried:
+                tried |= front
+                for name, outcome in zip(front, await asyncio.gather(*map(self.advance, front)), strict=True):
+                    if outcome in ("working", "nothing"):  # it has no run that could use the slot
+                        await self._coordinator.leave_line(tenant, name)

@@ -1,59 +1,76 @@
-"""Finding work that nobody is doing: what other nodes offer, and what the store shows."""
+"""Polling the store for work that nobody is doing. Signals may get lost, so this is what makes it certain."""
 
 import asyncio
-import time
-from contextlib import suppress
+from collections import defaultdict
 
+from delphi_agent.coordination.base import Coordinator
 from delphi_agent.data import now_ms
-from delphi_agent.errors import Unavailable
-from delphi_agent.runtime.node import Node
-from delphi_agent.runtime.scheduling.scheduler import advance, schedule_next
+from delphi_agent.runtime.scheduling.scheduler import Scheduler
+from delphi_agent.runtime.sessions.lease import Leases
+from delphi_agent.store.base import Due, Store
 from delphi_agent.store.records import lease_name
+from delphi_agent.tasks import Background
 
 SWEEP_SECONDS = 0.4
-# A live owner whose lease vanished with Redis's data gets this long to take it again.
-GRACE_SECONDS = 0.75
-
-
-async def take_offers(node: Node) -> None:
-    if node.draining:
-        return await asyncio.sleep(1)
-    for ticket, name in await node.coordinator.take():
-        await node.background.spawn(schedule_next(node, name))  # a job, so that a drain waits for it
-        await node.coordinator.acknowledge(ticket)
+PAGE = 1000
 
 
 class Sweep:
-    """Polls the store for sessions with work that nobody is doing, and for news that an owner has missed."""
+    """Goes through the sessions that have work, one page in each round."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._unowned_since: dict[str, float] = {}
+    def __init__(
+        self,
+        store: Store,
+        coordinator: Coordinator,
+        leases: Leases,
+        scheduler: Scheduler,
+        background: Background,
+    ) -> None:
+        self._store, self._coordinator = store, coordinator
+        self._leases, self._scheduler, self._background = leases, scheduler, background
+        self._after: Due | None = None
         self._under_way: set[str] = set()
 
-    async def once(self) -> None:
+    async def tick(self) -> None:
         await asyncio.sleep(SWEEP_SECONDS)
-        node, elsewhere = self._node, []
-        since, self._unowned_since = self._unowned_since, {}  # an outage restarts the grace
-        for due in await node.store.due(now_ms()):
-            name = lease_name(due.tenant, due.session_id)
-            if not (owner := node.owners.get(name)):
-                elsewhere.append(name)
-            elif due.version > owner.session.version:
-                node.background.spawn(owner.refresh())
-        if node.draining or not elsewhere:
-            return
-        owners, now = await node.coordinator.owners(elsewhere), time.monotonic()
-        for name, holder in zip(elsewhere, owners, strict=True):
-            if holder is None:
-                self._unowned_since[name] = since.get(name, now)
-                if name not in self._under_way:
-                    self._under_way.add(name)
-                    node.background.spawn(self._advance(name, now - since.get(name, now) >= GRACE_SECONDS))
+        await self.once()
 
-    async def _advance(self, name: str, take_over: bool) -> None:
+    async def once(self) -> None:
+        page = await self._store.due(now_ms(), self._after, PAGE)
+        self._after = page[-1] if len(page) == PAGE else None
+        self._scheduler.backoff.forget_old()
+        elsewhere: dict[str, Due] = {}
+        for due in page:
+            name = lease_name(due.tenant, due.session_id)
+            if lease := self._leases.held.get(name):
+                if due.version > lease.session.version:  # the signal of an abort or a steer was lost
+                    self._leases.refresh(name)
+            elif name not in self._under_way and not self._scheduler.backoff.is_paused(name):
+                elsewhere[name] = due
+        if elsewhere and not self._scheduler.draining:
+            holders = await self._coordinator.owners(list(elsewhere))
+            self._hand_out(
+                {
+                    name: due
+                    for (name, due), holder in zip(elsewhere.items(), holders, strict=True)
+                    if not holder
+                }
+            )
+
+    def _hand_out(self, unheld: dict[str, Due]) -> None:
+        lines: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        for name, due in unheld.items():
+            if due.wake_at:  # it needs a slot, so it is not read from the store until one is free
+                lines[due.tenant][name] = due.wake_at
+            else:
+                self._under_way.add(name)
+                self._background.spawn(self._look_after(name))
+        for tenant, waiting in lines.items():
+            self._scheduler.serve_line_soon(tenant, joining=waiting)
+
+    async def _look_after(self, name: str) -> None:
         try:
-            with suppress(Unavailable):  # health shows the outage, and the next sweep tries again
-                await advance(self._node, name, take_over=take_over)
+            if await self._scheduler.advance(name) == "working":
+                await self._scheduler.take_over(name)
         finally:
             self._under_way.discard(name)

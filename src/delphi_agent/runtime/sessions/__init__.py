@@ -1,1 +1,1 @@
-"""The stored session."""
+"""The stored session: its transitions, the one way to change it, its lease, its entries and its queries."""

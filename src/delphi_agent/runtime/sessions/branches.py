@@ -37,6 +37,7 @@ class Branch:
             self.size = sum(map(size_of, self.context.visible()))
 
     def fields_for(self, step: Step) -> dict[str, Any]:
+        """The fields of the entry that stores this step."""
         if step.role == "compaction":
             first_kept = self.ids[-step.kept] if step.kept else None
             return {"type": "compaction", "compaction": step, "first_kept_id": first_kept}
@@ -54,7 +55,7 @@ class Branches:
         self._size = 0
 
     async def take(self, key: str, head: str | None) -> Branch:
-        """The caller has the branch to itself, until it gives it back."""
+        """Takes the branch out of the cache, and brings it up to `head`. The caller may change it."""
         branch = self.forget(key) or Branch()
         newer: list[Entry] = []
         oldest_needed = None

@@ -15,9 +15,10 @@ from delphi_agent.store.records import Entry, Session, seq_of
 
 
 def add_entry(session: Session, parent_id: str | None, **fields: Any) -> Entry:
+    """Makes the session's next entry. It counts once it is stored together with the session."""
     seq = seq_of(session.newest) + 1 if session.newest else 1
     now = now_ms()
-    if not session.active:  # a run moves it only at its start and end, which spares the store's indexes
+    if not session.active:  # a run sets this only at its start and end, which saves index writes
         session.updated_at = now
     entry = Entry(
         id=f"{seq}-{getrandbits(40):010x}",
@@ -42,7 +43,7 @@ def step_of(entry: Entry) -> Step | None:
 
 
 def size_of(message: Message | None) -> int:
-    """Roughly, in bytes."""
+    """Roughly how many bytes the entry of this message takes in memory."""
     if not message:
         return 1500
     return 1500 + 4 * estimate(message) + sum(len(b.data) for b in message.content if b.type == "image")

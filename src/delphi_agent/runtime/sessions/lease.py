@@ -1,25 +1,32 @@
-"""Holding a session: the lease that shows its holder lives, and the fenced commit."""
+"""Holding a session.
+
+A lease in the coordinator shows that its holder is alive. The holder's fencing token, stored in the session,
+is what makes it the only writer: a commit that finds a newer token there is refused.
+"""
 
 import asyncio
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Self, TypeVar
 
-from delphi_agent.agent.turn import Stop
-from delphi_agent.coordination.base import Lease
+from delphi_agent.coordination.base import Coordinator, Lease
 from delphi_agent.data import new_id
 from delphi_agent.errors import Unavailable
 from delphi_agent.runtime.events.frames import envelope_of
-from delphi_agent.runtime.events.publisher import LogWriter
-from delphi_agent.runtime.node import Node
-from delphi_agent.runtime.scheduling import outbox
-from delphi_agent.store.base import Write
-from delphi_agent.store.records import Entry, Run, Session
+from delphi_agent.runtime.events.publisher import Channel, LogWriter, Publisher
+from delphi_agent.runtime.sessions import transitions
+from delphi_agent.runtime.sessions.repository import NoSession, Sessions
+from delphi_agent.runtime.sessions.stopping import StopSignal
+from delphi_agent.runtime.sessions.update import Change, Update
+from delphi_agent.settings.schema import Settings
+from delphi_agent.store.records import Session
+from delphi_agent.tasks import Background, uninterrupted
 
-Change = Callable[[Session], Sequence[Entry] | None]
+T = TypeVar("T")
+
+# Why a claim failed: the session has a holder, the tenant has no free slot, or somebody else wrote first.
 Refusal = Literal["busy", "full", "changed"]
-ANY_NUMBER = 1 << 40  # of slots
+NO_LIMIT = 1 << 40  # on the slots of a pool
 
 
 class Fenced(Exception):
@@ -27,129 +34,180 @@ class Fenced(Exception):
 
 
 class SessionLease:
-    def __init__(self, node: Node, session: Session, lease: Lease, envelope: bytes) -> None:
-        self.node, self.session, self.lease, self.envelope = node, session, lease, envelope
-        self.writer = LogWriter(node.publisher, lease)
-        self.on_change: Callable[[], None] = lambda: None  # somebody else wrote, or this owner is fenced
-        self.stop: Callable[[Stop], None] = lambda failure: None  # asks the holder to end its work
+    """One claim on a session, by a run or by a command that locks it. Leaving `async with` gives it up."""
+
+    def __init__(self, leases: "Leases", session: Session, grant: Lease, user: str) -> None:
+        self.session, self.grant = session, grant
+        self.stop_signal = StopSignal()
+        self.writer = LogWriter(leases.publisher, grant)
+        self.channel = Channel(self.writer, envelope_of(session.tenant, user, session.id, session.active_id))
+        self.claimed = False  # whether the token has been stored
         self.fenced = False
+        self.freed = False  # whether the coordinator has freed the lease already, with a run's last event
         self.regaining: asyncio.Task[None] | None = None
-        self._lock = asyncio.Lock()
-        self._released = False
+        self._leases = leases
+        self._token = grant.token  # the one in the store
+        self._writing = asyncio.Lock()
 
-    @classmethod
-    async def claim(
-        cls,
-        node: Node,
-        session: Session,
-        user: str,
-        lease: Lease,
-        change: Change = lambda session: None,
-        slots: int = ANY_NUMBER,
-        new_runs: Sequence[Run] = (),
-    ) -> "SessionLease | Refusal":
-        """Takes the lease, then stores its token with `change`. After a refusal, reload `session`."""
-        if lease.name in node.owners:
-            return "busy"
-        ended = await outbox.empty(node, session)
-        verdict = await node.coordinator.acquire(lease, session.token, slots)
-        if verdict != "taken":
-            return verdict
-        if lease.name in node.owners:  # its lease vanished meanwhile, and it will take it again
-            await node.coordinator.release(lease)
-            return "busy"
-        run_id = lease.holder if lease.pool else None
-        owner = cls(node, session, lease, envelope_of(session.tenant, user, session.id, run_id))
-        node.owners[lease.name] = owner
-        claimed = False
-        try:
-            async with owner._lock:
-                session.token = lease.token
-                write = Write(session, change(session) or (), new_runs, ended)
-                claimed = await node.ledger.commit(write)
-        finally:
-            if not claimed:
-                await owner.release()
-        return owner if claimed else "changed"
+    async def __aenter__(self) -> Self:
+        return self
 
-    async def commit(self, change: Change) -> Sequence[Entry]:
-        """Applies `change` and stores it, with the entries that it returns. Raises Fenced.
+    async def __aexit__(self, *error: object) -> None:
+        await self.release()
 
-        If another caller has written meanwhile, say a steer, `change` runs again on the newer session.
-        """
-        async with self._lock:
+    async def store_claim(self, update: Update) -> None:
+        async with self._writing:
+            self.session.token = self._token
+            self.claimed = await self._leases.sessions.try_commit(update)
+        self._obey_abort()
+
+    async def commit(self, change: Change[T]) -> T:
+        """Like `Sessions.update`, but only while the session still has this holder's token. Raises Fenced."""
+        async with self._writing:
             return await self._commit(change)
 
-    async def _commit(self, change: Change) -> Sequence[Entry]:
+    async def _commit(self, change: Change[T]) -> T:
+        def if_still_holder(update: Update) -> T:
+            self._adopt(update.session)
+            if self.fenced:
+                raise Fenced("Another node has taken the session over.")
+            return change(update)
+
         try:
-            while not self.fenced:
-                token = self.session.token
-                entries = change(self.session) or ()
-                if await self.node.ledger.commit(Write(self.session, entries)):
-                    return entries
-                await self._reload(token)
+            return (await self._leases.sessions.update(self.session, if_still_holder))[1]
         except BaseException as error:
-            self.fence()  # the session in memory is now ahead of the stored one, or may be
-            if not isinstance(error, Unavailable):
-                raise
-            raise Fenced(str(error)) from error
-        raise Fenced("Another node has taken the session over.")
+            self.fence()  # the session in memory may now be ahead of the stored one
+            if isinstance(error, Unavailable | NoSession):
+                raise Fenced(str(error)) from error
+            raise
 
     async def refresh(self) -> None:
-        async with self._lock:
-            if not self.fenced and not self._released:
-                await self._reload(self.session.token)
+        """Reads the session again, to learn of an abort, a steer or a takeover."""
+        async with self._writing:
+            if self._renewing and not self.fenced:
+                self._adopt(await self._leases.sessions.load(self.session.tenant, self.session.id))
 
-    async def _reload(self, token: int) -> None:
-        stored = await self.node.store.session(self.session.tenant, self.session.id)
-        if stored and (stored.key, stored.token) == (self.session.key, token):
+    def _adopt(self, stored: Session | None) -> None:
+        if stored and (stored.key, stored.token) == (self.session.key, self._token):
             self.session = stored
-            self.on_change()
+            self._obey_abort()
         else:
             self.fence()
 
+    def _obey_abort(self) -> None:
+        if transitions.abort_requested(self.session):
+            self.stop_signal.stop(transitions.aborted())
+
     def fence(self) -> None:
-        if not self.fenced:
-            self.fenced = True
-            self.on_change()
+        self.fenced = True
+        self.stop_signal.stop(transitions.aborted())
 
     async def regain(self) -> None:
-        """After the lease or the log has vanished: takes the lease again, if the store still agrees."""
+        """Takes the lease again after the coordinator has lost it or the log, if the store still agrees."""
         await self.refresh()
-        coordinator, lease = self.node.coordinator, replace(self.lease)
-        async with self._lock:
-            if self.fenced or self._released or lease.token != self.lease.token:
+        coordinator, grant = self._leases.coordinator, replace(self.grant)
+        async with self._writing:
+            if self.fenced or not self._renewing or grant.token != self.grant.token:
                 return
-            await coordinator.release(lease)
-            if await coordinator.acquire(lease, self.session.token, ANY_NUMBER) == "taken":
-                self.lease = lease
+            # If the old lease still stands, this replaces it, so that the slot is never free in between.
+            if await coordinator.acquire(grant, self._token, NO_LIMIT) == "taken":
+                self.grant = grant
                 with suppress(Fenced):
-                    await self._commit(lambda session: setattr(session, "token", lease.token))
-                    self.writer.resume(lease, self.envelope)
+                    await self._commit(lambda update: setattr(update.session, "token", grant.token))
+                    self._token = grant.token
+                    self.writer.resume(grant, self.channel.envelope)
+
+    @property
+    def _renewing(self) -> bool:
+        return self._leases.held.get(self.grant.name) is self
 
     def stop_renewing(self) -> None:
-        """Stops renewing the lease."""
-        self._released = True
-        if self.node.owners.get(self.lease.name) is self:
-            del self.node.owners[self.lease.name]
+        if self._renewing:
+            del self._leases.held[self.grant.name]
 
     async def release(self) -> None:
+        # This comes before any await, so that the lease at least expires, whatever happens next.
         self.stop_renewing()
-        with suppress(Unavailable):  # then it expires
-            async with self._lock:
-                await self.node.coordinator.release(self.lease)
+        if not self.freed:
+            await uninterrupted(self._free())
+
+    async def _free(self) -> None:
+        with suppress(Unavailable):
+            async with self._writing:
+                await self._leases.coordinator.release(self.grant)
 
 
-def lock_lease(node: Node, session: Session) -> Lease:
-    return Lease(session.lease_name, new_id("lock"), node.settings.lock_ttl_ms, log=session.key)
+class Leases:
+    """Claims sessions for this node, and keeps its leases alive."""
 
+    def __init__(
+        self,
+        settings: Settings,
+        coordinator: Coordinator,
+        sessions: Sessions,
+        publisher: Publisher,
+        background: Background,
+    ) -> None:
+        self.coordinator, self.sessions, self.publisher = coordinator, sessions, publisher
+        self.held: dict[str, SessionLease] = {}  # by lease name
+        # Often enough for a live holder to regain a lost lease before another node takes its run over.
+        self.renew_seconds = min(0.5, settings.lease_ttl_ms / 4000, settings.lock_ttl_ms / 4000)
+        self._run_ttl_ms, self._lock_ttl_ms = settings.lease_ttl_ms, settings.lock_ttl_ms
+        self._background = background
 
-async def heartbeat(node: Node) -> None:
-    """Renews every lease of this node, so often that a live owner regains one before it is missed."""
-    await asyncio.sleep(min(0.5, node.settings.lease_ttl_ms / 4000, node.settings.lock_ttl_ms / 4000))
-    owners = list(node.owners.values())
-    if leases := [owner.lease for owner in owners] + list(node.subagent_slots.values()):
-        held = await node.coordinator.renew(leases)
-        for owner, ok in zip(owners, held, strict=False):
-            if (not ok or owner.writer.cut_off) and (not owner.regaining or owner.regaining.done()):
-                owner.regaining = node.background.spawn(owner.regain())
+    async def claim_for_run(self, update: Update, slots: int) -> SessionLease | Refusal:
+        """Takes the lease and one of the tenant's slots for the run that `update` makes the active one."""
+        session, run = update.session, update.session.active
+        assert run
+        grant = Lease(session.lease_name, run.id, self._run_ttl_ms, pool=session.tenant, log=session.key)
+        return await self._claim(update, grant, slots, run.user_id)
+
+    async def claim_as_lock(self, update: Update, user: str) -> SessionLease | Refusal:
+        grant = Lease(update.session.lease_name, new_id("lock"), self._lock_ttl_ms, log=update.session.key)
+        return await self._claim(update, grant, NO_LIMIT, user)
+
+    async def _claim(self, update: Update, grant: Lease, slots: int, user: str) -> SessionLease | Refusal:
+        """Takes the lease, then commits `update` with the new token. After a refusal, reload the session."""
+        if grant.name in self.held:
+            return "busy"
+        session, lease = update.session, None
+        transitions.end_compacting(session)  # whoever was compacting has lost the session
+        try:
+            verdict = await uninterrupted(self.coordinator.acquire(grant, session.token, slots))
+            if verdict != "taken":
+                return verdict
+            if grant.name in self.held:  # a holder here has lost its lease meanwhile, and will regain it
+                return "busy"
+            lease = self.held[grant.name] = SessionLease(self, session, grant, user)
+            await lease.store_claim(update)
+            return lease if lease.claimed else "changed"
+        finally:
+            if lease and not lease.claimed:
+                await lease.release()
+            elif grant.token and not lease:
+                await uninterrupted(self.coordinator.release(grant))
+
+    def tell_holder(self, session: Session) -> None:
+        """Makes the session's holder read it again, on any node. The sweep makes up for a lost signal."""
+        running = session.active if session.active and session.active.status == "RUNNING" else None
+        if session.lease_name in self.held:
+            self.refresh(session.lease_name)
+        elif work := running or session.compacting:
+            self._background.spawn(self._signal(work.node_id, session.lease_name))
+
+    async def _signal(self, node_id: str | None, name: str) -> None:
+        with suppress(Unavailable):
+            await self.coordinator.signal(node_id, "session", name)
+
+    def refresh(self, name: str) -> None:
+        if lease := self.held.get(name):
+            self._background.spawn(lease.refresh())
+
+    async def heartbeat(self) -> None:
+        await asyncio.sleep(self.renew_seconds)
+        if leases := list(self.held.values()):
+            renewed = await self.coordinator.renew([lease.grant for lease in leases])
+            for lease, still_held in zip(leases, renewed, strict=True):
+                lost = not still_held or lease.writer.cut_off
+                if lost and (not lease.regaining or lease.regaining.done()):
+                    lease.regaining = self._background.spawn(lease.regain())

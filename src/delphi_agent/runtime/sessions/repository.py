@@ -1,38 +1,31 @@
-"""Finding a caller's session, making a new one, and locking one for a change."""
+"""Finding, making and changing sessions."""
 
-import asyncio
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
 
 from delphi_agent.data import new_id, now_ms
-from delphi_agent.errors import Conflict, NotFound, Unavailable
+from delphi_agent.errors import NotFound
 from delphi_agent.protocol.requests import check_session_id
-from delphi_agent.runtime.node import Node
-from delphi_agent.runtime.scheduling import deletion, scheduler
-from delphi_agent.runtime.sessions.lease import Fenced, SessionLease, lock_lease
+from delphi_agent.runtime.sessions import transitions
+from delphi_agent.runtime.sessions.update import Change, Update, run_ended_row
+from delphi_agent.store.base import Store, Write
 from delphi_agent.store.records import Session
+from delphi_agent.telemetry import metrics
 from delphi_agent.tenancy.identity import Caller
+from delphi_agent.tenancy.ledger import Ledger
+from delphi_agent.tenancy.tenants import Tenants
+from delphi_agent.workspace.workspaces import Workspaces
 
-RETRY_SECONDS = 0.02
-
-
-def may_see(node: Node, caller: Caller, session: Session) -> bool:
-    return session.user_id == caller.user or node.settings.quota(caller.tenant).share_sessions
-
-
-def not_found(session_id: str) -> NotFound:
-    return NotFound(f"There is no session {session_id}.")
+T = TypeVar("T")
 
 
-async def find(node: Node, caller: Caller, session_id: str) -> Session:
-    session = await node.store.session(caller.tenant, check_session_id(session_id))
-    if not session or session.deleted or not may_see(node, caller, session):
-        raise not_found(session_id)
-    return session
+class NoSession(NotFound):
+    """The session does not exist, is somebody else's, or was deleted while it was being changed."""
+
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"There is no session {session_id}.")
 
 
-def new(caller: Caller, session_id: str, project_key: str | None = None) -> Session:
+def new_session(caller: Caller, session_id: str, project_key: str | None = None) -> Session:
     now = now_ms()
     return Session(
         tenant=caller.tenant,
@@ -45,61 +38,76 @@ def new(caller: Caller, session_id: str, project_key: str | None = None) -> Sess
     )
 
 
-async def inherit_files(node: Node, session: Session) -> None:
-    """Gives a new session the files of its user's latest session in the project."""
-    if session.project_key:
-        for latest in await node.store.sessions(
-            session.tenant, session.user_id, session.project_key, None, 1
+class Sessions:
+    """The only way in which the runtime writes a session."""
+
+    def __init__(self, store: Store, ledger: Ledger, tenants: Tenants, workspaces: Workspaces) -> None:
+        self._store, self._ledger, self._tenants, self._workspaces = store, ledger, tenants, workspaces
+
+    async def load(self, tenant: str, session_id: str) -> Session | None:
+        """The session in whatever state it is, and whoever it belongs to."""
+        return await self._store.session(tenant, session_id)
+
+    async def find(self, caller: Caller, session_id: str) -> Session:
+        """The session as a caller may see it. Raises NoSession."""
+        session = await self.load(caller.tenant, check_session_id(session_id))
+        if not session or session.state != "ready":
+            raise NoSession(session_id)
+        await self.check_access(caller, session)
+        return session
+
+    async def check_access(self, caller: Caller, session: Session) -> None:
+        if (
+            session.user_id != caller.user
+            and not (await self._tenants.get(caller.tenant)).quota.share_sessions
         ):
-            if latest.snapshot:
-                await node.workspaces.copy(latest.key, session.key, [latest.snapshot])
-                session.snapshot = latest.snapshot
+            raise NoSession(session.id)
 
+    async def update(self, session: Session, change: Change[T]) -> tuple[Session, T]:
+        """Applies `change` and stores it. Returns the stored session, and what `change` returned.
 
-@asynccontextmanager
-async def locked(
-    node: Node, caller: Caller, session_id: str, create: bool = False
-) -> AsyncIterator[SessionLease]:
-    """Holds an idle session, waiting for another lock if need be.
+        If somebody else has written since `session` was read, `change` runs again on the newer session.
+        """
+        while True:
+            update = Update(session)
+            result = change(update)
+            if await self.try_commit(update):
+                return session, result
+            newer = await self.load(session.tenant, session.id)
+            if not newer or newer.key != session.key or newer.state == "deleted":
+                raise NoSession(session.id)
+            session = newer
 
-    A session that this creates is marked deleted until the holder clears the mark. So if the holder fails,
-    or its node dies, the session and its files are swept away as if they had never been.
-    """
-    node.refuse_if_draining()
-    owner = await _lock(node, caller, check_session_id(session_id), create)
-    try:
-        yield owner
-        await owner.writer.flush()
-    except Fenced as error:
-        raise Unavailable(f"The change may not have been stored. {error}") from error
-    finally:
-        if owner.session.deleted and not owner.fenced:
-            with suppress(Unavailable):  # the sweep finishes it
-                await deletion.remove_contents(node, owner.session)
-        await owner.release()
-        if owner.session.queue:
-            await scheduler.schedule_next(node, owner.session.lease_name)
+    async def try_commit(self, update: Update) -> bool:
+        """One compare-and-set. A caller that loses it must read the session again, and decide anew."""
+        session, ended = update.session, update.newly_ended()
+        write = Write(
+            session,
+            update.entries,
+            update.new_runs,
+            update.ended_runs,
+            # The node that ended these runs may have died before it had stored their audit rows.
+            audit=[run_ended_row(session, run.state) for run in update.ended_runs],
+            audit_if_stored=[*update.audit_rows, *(run_ended_row(session, run) for run in ended)],
+        )
+        if not await self._ledger.commit(write, update.request_by):
+            return False
+        for run in ended:
+            metrics.RUNS.labels(run.status).inc()
+        return True
 
+    async def inherit_files(self, session: Session) -> None:
+        """Gives a new session the files that its user changed last in its project."""
+        if not session.project_key:
+            return
+        if source := await self._store.latest_in_project(
+            session.tenant, session.user_id, session.project_key
+        ):
+            if snapshot := source.last_changed_snapshot:
+                await self._workspaces.copy(source.key, session.key, [snapshot])
+            transitions.copy_files(session, snapshot, source.files_changed_at)
 
-async def _lock(node: Node, caller: Caller, session_id: str, create: bool) -> SessionLease:
-    deadline = time.monotonic() + node.settings.lock_ttl_ms / 1000
-    while time.monotonic() < deadline:
-        session = await node.store.session(caller.tenant, session_id)
-        if not create and (not session or session.deleted):
-            raise not_found(session_id)
-        if session and session.deleted:
-            if not await deletion.purge(node, session):
-                await asyncio.sleep(RETRY_SECONDS)
-            continue
-        if not session:
-            session = new(caller, session_id)
-            session.deleted = True
-        elif not may_see(node, caller, session):
-            raise not_found(session_id)
-        elif session.busy:
-            raise Conflict("A run is active in this session. Wait for it, or abort it.", "session_busy")
-        owner = await SessionLease.claim(node, session, caller.user, lock_lease(node, session))
-        if isinstance(owner, SessionLease):
-            return owner
-        await asyncio.sleep(RETRY_SECONDS)
-    raise Conflict("Another change to this session is under way. Try again when it is done.", "session_busy")
+    async def drop_inherited_files(self, session: Session) -> None:
+        """For a new session that was not stored after all."""
+        if session.snapshot:
+            await self._workspaces.delete(session.key)

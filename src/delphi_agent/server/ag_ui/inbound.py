@@ -9,18 +9,16 @@ from typing import Any
 
 from ag_ui.core import ResumeEntry, RunAgentInput, ToolMessage
 
-from delphi_agent.data import digest, nested_deeper
+from delphi_agent.data import digest, nested_deeper, now_ms
 from delphi_agent.errors import BadRequest, Conflict, DelphiError, NotFound
 from delphi_agent.llm.messages import Message
+from delphi_agent.protocol.events import Ack
 from delphi_agent.protocol.requests import ChatRequest, check_session_id, parse
 from delphi_agent.protocol.runs import Answer
-from delphi_agent.runtime.commands import dispatch as chat
-from delphi_agent.runtime.events import frames as events
+from delphi_agent.runtime.events.frames import unlogged_event
 from delphi_agent.runtime.events.streams import DirectStream, Stream
 from delphi_agent.runtime.node import Node
-from delphi_agent.runtime.run import approvals as inputs
-from delphi_agent.runtime.sessions import repository as sessions
-from delphi_agent.runtime.sessions.entries import walk
+from delphi_agent.runtime.sessions import transitions
 from delphi_agent.server.ag_ui.messages import attachments_of, conversation, text_of, transcript
 from delphi_agent.store.records import RunState, Session
 from delphi_agent.tenancy.identity import Caller
@@ -39,6 +37,8 @@ def session_id_of(thread_id: str) -> str:
 
 
 class Turn:
+    """One AG-UI request, and the chat requests that carry it out."""
+
     def __init__(self, node: Node, caller: Caller, body: Any, agent: str | None) -> None:
         if nested_deeper(body, MAX_DEPTH):
             raise BadRequest("The body is nested too deeply.")
@@ -53,7 +53,7 @@ class Turn:
     async def start(self) -> Stream:
         session = None
         with suppress(NotFound):  # if it is somebody else's, the request is refused when it is sent
-            session = await sessions.find(self._node, self._caller, self._session_id)
+            session = await self._node.sessions.find(self._caller, self._session_id)
         active = session.active if session else None
         waiting = active if active and active.status == "WAITING" else None
         answers = self._answers(waiting) if waiting else []
@@ -67,7 +67,8 @@ class Turn:
             return await self._respond([_decision(entry) for entry in resume])
         if waiting or resume:  # asks again, or lets the client forget interrupts that are gone
             pending = [request.model_dump() for request in waiting.pending_inputs] if waiting else []
-            return DirectStream([events.unlogged_event("ack", b"", {"pendingInputs": pending})])
+            ack = Ack.model_validate({"command": "respond", "applied": False, "pendingInputs": pending})
+            return DirectStream([unlogged_event(b"", ack)])
         if not session:
             raise BadRequest("messages: there is no new user message to answer.")
         return await self._run({"command": "continue"})
@@ -97,7 +98,7 @@ class Turn:
         request = parse(ChatRequest, {**body, "sessionId": self._session_id})
         key = digest(f"ag-ui\n{self._session_id}\n{step}\n{self.input.run_id}")
         try:
-            return await chat.handle(self._node, self._caller, request, key)
+            return await self._node.chat.handle(self._caller, request, key)
         except Conflict as error:
             if error.code == "idempotency_conflict":
                 raise Conflict(
@@ -120,7 +121,7 @@ class Turn:
         """The session's last messages, newest first, without failed replies."""
         found: list[Message] = []
         if session:
-            async for entry in walk(self._node.store, session.key, session.head):
+            async for entry in self._node.queries.from_head(session):
                 if (message := entry.message) and not (message.role == "assistant" and message.failed):
                     found.append(message)
                 if len(found) == COMPARED_MESSAGES:
@@ -169,7 +170,7 @@ def _completed(run: RunState, answers: list[Answer]) -> list[Answer] | None:
         for request in run.pending_inputs
     ]
     try:
-        inputs.answer(run.model_copy(), complete)
+        transitions.answer(run.model_copy(), complete, now_ms())
     except DelphiError:
         return None
     return complete

@@ -1,0 +1,50 @@
+"""Copying a path of one session's tree, with its files, into a new session."""
+
+from delphi_agent.runtime.sessions import transitions
+from delphi_agent.runtime.sessions.entries import size_of, walk
+from delphi_agent.runtime.sessions.lease import SessionLease
+from delphi_agent.runtime.sessions.update import Update
+from delphi_agent.store.base import Store
+from delphi_agent.store.records import Entry, Session
+from delphi_agent.workspace.workspaces import Workspaces
+
+COPIED_AT_ONCE = 1 << 20  # bytes of entries
+
+
+async def copy_path(
+    store: Store,
+    workspaces: Workspaces,
+    source: Session,
+    target: Entry | None,
+    fork: SessionLease,
+    name: str | None,
+) -> None:
+    """Copies the entries from the root to `target`. The last commit makes the fork ready."""
+    snapshot = target.snapshot if target else source.snapshot
+    files_changed_at = source.files_changed_at
+    snapshots = {snapshot}
+    page: list[Entry] = []
+    size = 0
+    async for entry in walk(store, source.key, target.id if target else None):
+        if files_changed_at and entry.snapshot == snapshot != source.last_changed_snapshot:
+            # Older files keep their own age, or the fork would roll its project back to them.
+            files_changed_at = min(files_changed_at, entry.created_at)
+        entry.previous_id = entry.parent_id
+        snapshots.add(entry.snapshot)
+        page.append(entry)
+        size += size_of(entry.message)
+        if size > COPIED_AT_ONCE:
+            await fork.commit(lambda update: update.entries.extend(page))
+            page.clear()
+            size = 0
+    await workspaces.copy(source.key, fork.session.key, filter(None, snapshots))
+
+    def finish(update: Update) -> None:
+        session = update.session
+        update.entries.extend(page)
+        transitions.copy_files(session, snapshot, files_changed_at if snapshot else None)
+        session.head = session.newest = target.id if target else None
+        session.options = source.options.model_copy(update={"name": name or source.options.name})
+        session.project_key, session.forked_from, session.state = source.project_key, source.id, "ready"
+
+    await fork.commit(finish)

@@ -1,0 +1,84 @@
+"""Counting what a run uses, and stopping it at its limits."""
+
+import time
+
+from delphi_agent.agent.tokens import estimate
+from delphi_agent.agent.turn import Stop
+from delphi_agent.errors import Rejected
+from delphi_agent.llm.messages import Usage
+from delphi_agent.llm.provider import Provider, Request
+from delphi_agent.llm.reply import Reply
+from delphi_agent.runtime.events.publisher import Channel
+from delphi_agent.store.records import RunState
+from delphi_agent.telemetry import metrics, tracing
+from delphi_agent.tenancy.identity import Caller
+from delphi_agent.tenancy.ledger import Account, Ledger
+from delphi_agent.tenancy.quotas import Quotas
+
+
+class Progress:
+    """The tokens and the time that a run has used, on this node and before. Each commit saves them."""
+
+    def __init__(self, run: RunState | None = None) -> None:
+        self.usage = run.usage if run else Usage()
+        self._began = time.monotonic() - (run.worked_ms / 1000 if run else 0)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def save(self, run: RunState) -> None:
+        run.usage, run.worked_ms = self.usage, int(self.seconds * 1000)
+
+
+class Meter:
+    """Checks the token limits before each model call, and books the call's usage after it."""
+
+    def __init__(
+        self,
+        quotas: Quotas,
+        ledger: Ledger,
+        caller: Caller,
+        progress: Progress,
+        max_tokens: int | None = None,
+    ) -> None:
+        self._quotas, self._ledger, self._caller = quotas, ledger, caller
+        self._progress, self._max_tokens = progress, max_tokens
+
+    async def check_limits(self) -> None:
+        if self._max_tokens and self._progress.usage.total >= self._max_tokens:
+            raise Stop("QUOTA_REJECTED", f"The run has used its agent's limit of {self._max_tokens} tokens.")
+        try:
+            await self._quotas.check_tokens(self._caller.tenant)
+        except Rejected as rejection:
+            raise Stop("QUOTA_REJECTED", str(rejection)) from None
+
+    async def stream(self, provider: Provider, request: Request, reply: Reply, channel: Channel) -> None:
+        began, channel.first_delta_at = time.monotonic(), 0
+        with tracing.model_span(request.model) as span:
+            whole = False
+            try:
+                await provider.stream(request, reply)
+                whole = True
+            finally:
+                if span.recording:
+                    span.finish(reply.message())
+                self._book(request, _usage_of(request, reply, whole))
+                if first := channel.first_delta_at:
+                    metrics.FIRST_TOKEN_SECONDS.labels(request.model.id).observe(first - began)
+
+    def _book(self, request: Request, usage: Usage) -> None:
+        self._progress.usage += usage
+        self._ledger.spend(Account(self._caller, request.model), usage)
+        metrics.TOKENS.labels(request.model.id, "input").inc(usage.input_tokens)
+        metrics.TOKENS.labels(request.model.id, "output").inc(usage.output_tokens)
+
+
+def _usage_of(request: Request, reply: Reply, whole: bool) -> Usage:
+    """Providers report usage at a reply's end, so that of a reply which was cut short is estimated."""
+    usage = reply.usage
+    if not (whole and usage.total) and (message := reply.message()).content:
+        usage = usage.model_copy()
+        usage.input_tokens = usage.input_tokens or sum(map(estimate, request.messages))
+        usage.output_tokens = max(usage.output_tokens, estimate(message))
+    return usage
