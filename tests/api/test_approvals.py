@@ -282,7 +282,7 @@ def age(server, *paths, by):
         for path in paths:
             change = "json_set(body, :path, json_extract(body, :path) - :by)"
             db.execute(f"UPDATE sessions SET body = {change}", {"path": path, "by": by})
-        db.execute("UPDATE sessions SET due = json_extract(body, '$.active.waitsUntil')")
+        db.execute("UPDATE sessions SET wake_at = json_extract(body, '$.active.waitsUntil')")
 
 
 def test_after_a_day_silence_is_a_denial(launch):

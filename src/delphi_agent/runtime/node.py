@@ -95,7 +95,7 @@ class Node:
         self.sessions = sessions = Sessions(store, ledger, tenants, workspaces)
         self.leases = leases = Leases(settings, coordinator, sessions, self._publisher, background)
         self.queries = Queries(store, coordinator, tenants, sessions, readers)
-        branches = Branches(store)
+        self.branches = branches = Branches(store)
 
         # run
         self.subagent_slots = SubagentSlots(coordinator, settings.lease_ttl_ms, leases.renew_seconds)

@@ -359,7 +359,8 @@ class MongoStore:
         sort = [(field, pymongo.ASCENDING) for field in fields[:3]]
         with reaching():
             found = await self.db.sessions.find(where, only_indexed, sort=sort, limit=int64(limit)).to_list()
-        return [Due(*(each[field] for field in fields)) for each in found]
+        # The driver gives a subclass of int, which Redis's client refuses.
+        return [Due(int(each["wake_at"]), each["namespace"], each["id"], each["version"]) for each in found]
 
     async def purge(self, session: Session) -> None:
         await self._drop_children(session.key)

@@ -68,6 +68,7 @@ class RunState(Stored):
     message: str | None = None
     events_lost: bool = False  # its last event must be preceded by `resync`
     terminal_event_id: str | None = None
+    ending_audited: bool = False  # its `run_ended` row is stored under an id that a repeat would not match
 
     @property
     def ended(self) -> bool:

@@ -26,6 +26,8 @@ async def convert_session(session: Document, entries: Entries, neighbours: Neigh
     session["steers"] = [_steer(session, place, message) for place, message in enumerate(session["steers"])]
     for run in filter(None, [session["active"], *session["queue"], *session["outbox"]]):
         convert_run_state(run)
+    for run in session["outbox"]:
+        run["endingAudited"] = True
     session["filesChangedAt"] = await _files_changed_at(session, entries, neighbours)
     return {
         "state": session["state"],
