@@ -1,6 +1,7 @@
 """The loop as a library: tools, steering, follow-ups and abort, with no server."""
 
 import asyncio
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -217,3 +218,49 @@ async def test_the_turn_limit_leaves_no_call_open():
     with pytest.raises(Stop) as stop:
         await scene.run()
     assert (stop.value.failure_type, scene.roles[-1]) == ("TURN_LIMIT", "tool")
+
+
+async def test_the_guard_is_held_around_calls_that_run_side_by_side():
+    both_began, log = asyncio.Barrier(2), []
+
+    async def look(args, context):
+        await both_began.wait()
+        return Output("seen")
+
+    scene = Scene(call("look", n=1) + call("look", n=2), "done", tools=[tool("look", look, parallel=True)])
+
+    @asynccontextmanager
+    async def guard(call):
+        log.append(("enter", call.arguments["n"], len(scene.results)))
+        yield
+        log.append(("leave", call.arguments["n"], len(scene.results)))
+
+    scene.host.guard = guard
+    await scene.run()
+    assert log == [("enter", 1, 0), ("enter", 2, 0), ("leave", 1, 1), ("leave", 2, 2)]
+
+
+async def test_a_guard_that_lets_one_call_in_at_a_time_does_not_block_the_others_for_ever():
+    async def look(args, context):
+        await asyncio.sleep(0)
+        return Output(str(args["n"]))
+
+    calls = sum((call("look", n=n) for n in range(1, 40)), call("look", n=0))
+    scene, lock = Scene(calls, "done", tools=[tool("look", look, parallel=True)]), asyncio.Lock()
+    scene.host.guard = lambda call: lock
+    await scene.run()
+    assert scene.results == [(str(n), False) for n in range(40)]
+
+
+async def test_calls_that_change_files_never_overlap():
+    log = []
+
+    async def change(args, context):
+        log.append("begin")
+        await asyncio.sleep(0)
+        log.append("end")
+        return Output("changed")
+
+    changing = tool("change", change, parallel=True, changes_files=True)
+    await Scene(call("change") + call("change"), "done", tools=[changing]).run()
+    assert log == ["begin", "end"] * 2

@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
+from delphi_agent.agent.context import STOP_NOTE
 from delphi_agent.llm.scripted import call, say
-from tests.support.rig import Gate, read_all
+from delphi_agent.runtime.run.meter import Meter
+from tests.support.rig import Gate, open_rig, read_all
 
 
 def hold_commit(rig, monkeypatch, matches):
@@ -145,3 +147,31 @@ async def test_the_next_run_can_start_as_soon_as_one_has_ended(rig):
     for n in range(50):
         assert (await rig.send(prompt=str(n)))[-1][0] == "run_completed"
     assert {run["status"] for run in await rig.get("/api/sessions/main/runs")} == {"COMPLETED"}
+
+
+@pytest.mark.parametrize("moment", ["prepare", "quota check"])
+async def test_a_stop_before_the_model_is_called_still_parts_the_two_prompts(rig, monkeypatch, moment):
+    gate = Gate()
+    await rig.send(prompt="earlier")
+    owner, method = (rig.node.branches, "take") if moment == "prepare" else (Meter, "check_limits")
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, method, lambda *args: gate.then())
+        run = await rig.start(prompt="delete it all")
+        await gate.reached.wait()
+        await rig.command("abort")
+        assert (await read_all(run))[-1][1]["status"] == "ABORTED"
+    await rig.send(prompt="hello")
+    assert [message.text for message in rig.model.requests[-1].messages[2:]] == [
+        "delete it all",
+        STOP_NOTE,
+        "hello",
+    ]
+
+
+async def test_a_compaction_has_the_time_limit_of_a_run(tmp_path):
+    async with open_rig(tmp_path, run_max_ttl_ms=500) as rig:
+        await rig.send(prompt="go")
+        rig.hold(summary=True)
+        ack = await rig.command("compact", keep=0)
+        assert (ack["applied"], ack["message"]) == (False, "The summary was not done within 500 ms.")
+        assert (await rig.http.delete("/api/sessions/main")).status_code == 204

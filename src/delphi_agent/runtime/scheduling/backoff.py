@@ -1,6 +1,6 @@
 """Pauses between attempts on a session that keeps failing."""
 
-import time
+from time import monotonic
 
 FIRST_PAUSE_SECONDS = 0.4
 LONGEST_PAUSE_SECONDS = 30
@@ -18,15 +18,15 @@ class Backoff:
             if name in self._failing
             else FIRST_PAUSE_SECONDS
         )
-        self._failing[name] = pause, time.monotonic() + pause
+        self._failing[name] = pause, monotonic() + pause
 
     def note_success(self, name: str) -> None:
         self._failing.pop(name, None)
 
     def is_paused(self, name: str) -> bool:
-        return name in self._failing and time.monotonic() < self._failing[name][1]
+        return name in self._failing and monotonic() < self._failing[name][1]
 
     def forget_old(self) -> None:
         """Forgets the sessions that were not tried again, because another node has seen to them."""
-        long_ago = time.monotonic() - LONGEST_PAUSE_SECONDS
+        long_ago = monotonic() - LONGEST_PAUSE_SECONDS
         self._failing = {name: pause for name, pause in self._failing.items() if pause[1] > long_ago}

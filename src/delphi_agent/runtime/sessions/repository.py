@@ -87,7 +87,9 @@ class Sessions:
             update.new_runs,
             update.ended_runs,
             # The node that ended these runs may have died before it had stored their audit rows.
-            audit=[run_ended_row(session, run.state) for run in update.ended_runs if not run.state.ending_audited],
+            audit=[
+                run_ended_row(session, run.state) for run in update.ended_runs if not run.state.ending_audited
+            ],
             audit_if_stored=[*update.audit_rows, *(run_ended_row(session, run) for run in ended)],
         )
         if not await self._ledger.commit(write, update.request_by):
