@@ -8,6 +8,7 @@ import pytest
 from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.scripted import call, fail, say, think
 from delphi_agent.runtime.sessions.branches import Branches
+from tests.support.coordination import until
 
 OVERFLOW = fail(ModelError("too long", "overflow"))
 SIGNATURE = fail(ModelError("bad signature", "signature"))
@@ -142,6 +143,7 @@ async def test_a_path_from_the_store_equals_the_one_that_was_built_step_by_step(
                 await rig.send(command="steer", prompt="s" * choose.randint(1, 90))
             rig.replies[:] = choose.choice(turns)
             await rig.send(prompt=f"{n}" * choose.randint(1, 40))
+        await until(lambda: not node.readers.local_runs)  # the last event may come before the clean-up
         session = await node.store.session("acme", "main")
         cached = node.branches.forget(session.key)
         node.branches.give_back(session.key, cached)

@@ -41,6 +41,7 @@ class Store(Protocol):
     """The database: SQLite or MongoDB."""
 
     name: str
+    has_transactions: bool  # whether a Write is stored whole or not at all
     id: str  # random, made with the database; tells two stores apart
 
     async def stored_format(self) -> int | None:

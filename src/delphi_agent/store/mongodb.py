@@ -165,6 +165,7 @@ class MongoStore:
     """The Store in MongoDB. A commit counts from the moment that its session is written."""
 
     name = "mongodb"
+    has_transactions = False
     id: str
 
     def __init__(self, uri: str) -> None:

@@ -16,7 +16,7 @@ from delphi_agent.store import sqlite_queries as sql
 from delphi_agent.store.base import Due, Write
 from delphi_agent.store.formats import readable_format, require_current
 from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, Tombstone, UsageRow
-from delphi_agent.store.rows import COUNTS, SLICE, SessionRow, decode, ended_run_body, int64, next_row, slices
+from delphi_agent.store.rows import COUNTS, SLICE, SessionRow, decode, ended_run_body, int64, next_row
 from delphi_agent.store.sqlite_erasure import erase_traces
 from delphi_agent.store.sqlite_file import Connection, Writer, patiently
 
@@ -29,6 +29,7 @@ class SqliteStore:
     """The Store in SQLite. Each commit is one transaction, or a part of one that several share."""
 
     name = "sqlite"
+    has_transactions = True
     id: str
 
     def __init__(self, path: Path) -> None:
@@ -101,9 +102,11 @@ class SqliteStore:
     async def commit(self, write: Write) -> bool:
         row = next_row(write.session) if write.session else None
         if_won: list[Statement] = []
-        if row and write.entries:
-            async for entries in slices(write.entries):
-                if_won += [(sql.PUT_ENTRY, (row.key, e.seq, e.id, e.model_dump_json())) for e in entries]
+        if row:
+            for done, entry in enumerate(write.entries, 1):
+                if_won.append((sql.PUT_ENTRY, (row.key, entry.seq, entry.id, entry.model_dump_json())))
+                if done % SLICE == 0:
+                    await asyncio.sleep(0)
         if_won += [(sql.ADD_RUN, (run.id, run.session_key, run.model_dump_json())) for run in write.new_runs]
         if_won += ledger_statements(write.audit_if_stored, write.usage_if_stored)
         always = ledger_statements(write.audit, write.usage)

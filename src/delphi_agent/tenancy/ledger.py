@@ -9,6 +9,7 @@ import asyncio
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from delphi_agent.store.records import AuditRow, UsageRow
 from delphi_agent.telemetry import metrics
 from delphi_agent.tenancy.identity import Caller
 
+DAY_MS = 24 * 3600 * 1000
 FLUSH_SECONDS = 0.5
 MOST_UNSENT = 100_000  # audit rows that are kept while the store is away
 MOST_TALLIES = 20_000
@@ -46,7 +48,12 @@ class _DailyTotal:
 
 
 def today() -> str:
-    return iso(now_ms())[:10]
+    return _date(now_ms() // DAY_MS)
+
+
+@lru_cache(1)
+def _date(day: int) -> str:
+    return iso(day * DAY_MS)[:10]
 
 
 def audit_row(caller: Caller, session_id: str | None, action: str, **details: Any) -> AuditRow:
@@ -86,9 +93,9 @@ class Ledger:
         self._add(self._tally(account), {"tool_calls": 1})
 
     def spend(self, account: Account, usage: Usage) -> None:
-        counts = {name: min(max(count, 0), MOST_TOKENS) for name, count in vars(usage).items()}
+        counts = {name: min(count, MOST_TOKENS) for name, count in vars(usage).items() if count > 0}
         usage, prices = Usage(**counts), account.model.prices
-        self._add(self._tally(account), {**counts, "cost": prices.cost(usage) if prices else 0})
+        self._add(self._tally(account), {**counts, "cost": prices.cost(usage)} if prices else counts)
         if total := self._totals.get(account.caller.tenant):
             total.tokens += usage.total
 
@@ -119,11 +126,10 @@ class Ledger:
             self._unsent_audit = audit | self._unsent_audit
             self._unsent_usage = usage | self._unsent_usage
             raise
-        if stored:
-            # A store without transactions may have written the session and then failed to write these.
+        if stored and not self._store.has_transactions:  # it may have failed to write these after the session
             self._keep(write.audit_if_stored)
-            if tally:
-                self._add(tally, {"requests": 1})
+        if stored and tally:
+            self._add(tally, {"requests": 1})
         return stored
 
     async def flush(self) -> None:

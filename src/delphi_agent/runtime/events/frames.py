@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 
 import orjson
+from pydantic_core import to_json
 
 from delphi_agent.coordination.base import SEQ_BITS, SEQ_MASK, Draft, Event
 from delphi_agent.data import Record, iso, now_ms
@@ -33,7 +34,7 @@ def with_subagent(envelope: bytes, subagent_id: str) -> bytes:
 
 def draft(envelope: bytes, event: Record) -> Draft:
     """An event that is ready to be appended to a log."""
-    return events.EVENT_NAMES[type(event)], envelope, event.model_dump_json().encode()
+    return events.EVENT_NAMES[type(event)], envelope, to_json(event)
 
 
 def unlogged_event(envelope: bytes, event: Record) -> Event:

@@ -120,8 +120,8 @@ class Scheduler:
             case "send_endings":
                 if (lease := self._leases.held.get(name)) and not lease.claimed:
                     return "nothing"  # a claim is under way here, and it empties the outbox in its own commit
-                await self._sessions.try_commit(await self._outbox.emptied(session))
-                return "again"
+                stored = await self._sessions.try_commit(await self._outbox.emptied(session))
+                return "nothing" if stored and session.wake_at is None else "again"
             case "working" if session.token != dead_token:
                 return "working"
             case "working" if session.compacting:
