@@ -13,7 +13,7 @@ import httpx
 from tests.support.api import LAST, TLS, Stream, bash, call, pool, script
 
 ROUNDS = 5
-PATIENCE_SECONDS = 90  # for one request, over all its attempts
+REQUEST_TIMEOUT = 90  # for one request, over all its attempts
 SILENCE_SECONDS = 3  # after which a client takes its node for frozen
 CATCH_UP_SECONDS = 30  # for the watcher, after the last run
 
@@ -221,7 +221,7 @@ class Conversation:
 
     def _attempts(self, complaint):
         """The nodes to try. Which are tried depends on timing, so the seed has no say in it."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + REQUEST_TIMEOUT
         while time.monotonic() < deadline and not self._faults.stopped:
             yield random.choice(self._faults.nodes).url
             time.sleep(0.05)

@@ -27,7 +27,7 @@ import psutil
 from bson import json_util
 from dotenv import dotenv_values
 
-from delphi_agent.store.rows import FORMAT
+from delphi_agent.store.formats import FORMAT
 from tests.formats.fixtures import SETTINGS, STORES, Fixture, body_of, new_database
 from tests.support.agents import answer, encoded, png, respond, waiting
 from tests.support.api import Session, Stream, bash, call, eventually, open_streams, script
@@ -38,10 +38,11 @@ from tests.support.services import ENV_FILE
 
 ODD = "nul \x00, emoji 🦉, CJK 你好世界"
 LONG_LIVES = """
-from delphi_agent.runtime import chat, inputs
+from delphi_agent.runtime.commands import idempotency
+from delphi_agent.runtime.sessions import transitions
 
-assert chat.KEY_LIFE_MS == inputs.PATIENCE_MS == 24 * 3600 * 1000
-chat.KEY_LIFE_MS = inputs.PATIENCE_MS = 36_500 * 24 * 3600 * 1000
+assert idempotency.RECEIPT_LIFE_MS == transitions.ANSWER_TIMEOUT_MS == 24 * 3600 * 1000
+idempotency.RECEIPT_LIFE_MS = transitions.ANSWER_TIMEOUT_MS = 36_500 * 24 * 3600 * 1000
 """
 
 

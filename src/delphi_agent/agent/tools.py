@@ -15,6 +15,8 @@ Arguments = dict[str, Any]
 
 
 class Category(StrEnum):
+    """What kind of thing a tool does. Roles and tenants allow or deny tools by it."""
+
     READONLY = "READONLY"
     MUTATING = "MUTATING"
     EXECUTABLE = "EXECUTABLE"

@@ -41,6 +41,8 @@ def printable(text: str) -> str:
 
 @dataclass(frozen=True)
 class Document:
+    """A Markdown file, split into its frontmatter and its body."""
+
     frontmatter: str
     fields: dict[str, Any]  # every scalar as text, so that `1.10` and `no` stay as they were written
     body: str

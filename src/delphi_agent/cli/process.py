@@ -25,6 +25,8 @@ BACKLOG = 4096
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server without its signal handlers, so that it keeps listening while the node drains."""
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # uvicorn would close the listener at once

@@ -30,6 +30,8 @@ from delphi_agent.sdk.session import Session
 
 
 class Terminal:
+    """Sends a person's prompts to one session, shows each run, and asks them for approvals."""
+
     def __init__(self, runner: asyncio.Runner, session: Session, options: Options) -> None:
         self.session, self._runner, self._options = session, runner, options
 
@@ -37,7 +39,7 @@ class Terminal:
         """Sees one prompt through. Raises RunFailed, and after Ctrl-C RunAborted."""
         prompt = prompt.encode(errors="replace").decode()  # a terminal can send bytes that are no text
         run = self.session.stream(prompt, model=self._options.model, agent=self._options.agent)
-        return self._see_through(run, renderer)
+        return self._run_to_end(run, renderer)
 
     def finish_earlier_run(self) -> None:
         """One that a killed program left, or that waits for an approval, would keep the session busy."""
@@ -45,11 +47,11 @@ class Terminal:
             if run_id := self._runner.run(self.session.info()).active_run_id:
                 note("This session has an unfinished run, which goes first. Ctrl-C stops it.", "yellow")
                 try:
-                    note(self._see_through(self.session.run(run_id), Renderer(live=False)).text)
+                    note(self._run_to_end(self.session.run(run_id), Renderer(live=False)).text)
                 except RunFailed as failure:
                     note(str(failure), "red")
 
-    def _see_through(self, run: Run, renderer: Renderer) -> Result:
+    def _run_to_end(self, run: Run, renderer: Renderer) -> Result:
         async def watch() -> Result:
             async for event in run:
                 renderer.show(event)

@@ -10,17 +10,23 @@ StopReason = Literal["stop", "toolUse", "length", "error", "aborted"]
 
 
 class Text(Stored):
+    """A block of text in a message."""
+
     type: Literal["text"] = "text"
     text: str
 
 
 class Image(Stored):
+    """An image that a user or a tool gives to the model."""
+
     type: Literal["image"] = "image"
     media_type: str
     data: str  # base64
 
 
 class Thinking(Stored):
+    """A block of the model's reasoning."""
+
     type: Literal["thinking"] = "thinking"
     thinking: str
     signature: str | None = None  # opaque; goes back unchanged to the model that made it
@@ -28,6 +34,8 @@ class Thinking(Stored):
 
 
 class ToolCall(Stored):
+    """The model's request to run a tool."""
+
     type: Literal["toolCall"] = "toolCall"
     id: str
     name: str
@@ -37,6 +45,8 @@ class ToolCall(Stored):
 
 
 class Usage(Stored):
+    """The tokens of one model call, or the sum of several."""
+
     input_tokens: int = 0  # includes the two cache counts
     output_tokens: int = 0
     cache_read_tokens: int = 0
@@ -60,6 +70,8 @@ Block = Annotated[Text | Thinking | ToolCall, Field(discriminator="type")]
 
 
 class UserMessage(Stored):
+    """A prompt or a steer."""
+
     role: Literal["user"] = "user"
     content: list[Input]
 
@@ -73,6 +85,8 @@ class UserMessage(Stored):
 
 
 class AssistantMessage(Stored):
+    """One reply of the model, which may have been cut short."""
+
     role: Literal["assistant"] = "assistant"
     content: list[Block]
     provider: str = ""
@@ -96,6 +110,8 @@ class AssistantMessage(Stored):
 
 
 class ToolResult(Stored):
+    """What a tool call gave, or why it failed."""
+
     role: Literal["tool"] = "tool"
     tool_call_id: str
     tool_name: str

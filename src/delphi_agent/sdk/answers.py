@@ -28,6 +28,8 @@ def tool_result(request: PendingInput, result: Any, is_error: bool = False) -> A
 
 @dataclass
 class Handlers:
+    """The caller's functions that answer a waiting run: one for approvals, and the client's own tools."""
+
     approve: Approve | None = None
     tools: Sequence[Tool[Any] | ClientTool] = ()  # a ClientTool is only declared, and answered by hand
 

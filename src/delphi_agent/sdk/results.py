@@ -33,6 +33,8 @@ class Result(Generic[T]):
 
 
 class RunFailed(DelphiError):
+    """The run ended without an answer. `failure_type` says why."""
+
     code = "run_failed"
 
     def __init__(self, message: str, failure_type: FailureType, run_id: str | None, usage: Usage) -> None:
@@ -44,4 +46,6 @@ class RunFailed(DelphiError):
 
 
 class RunAborted(RunFailed):
+    """The run was stopped by an abort or an interrupt."""
+
     code = "run_aborted"

@@ -41,6 +41,8 @@ class ClientSideTool(Tool[ToolContext]):
 
 @dataclass(frozen=True)
 class Policy:
+    """Decides which tools an agent may use, and which of them need an approval."""
+
     role: str
     strict: bool
     tenant_denies: Sequence[str]  # names, globs and categories
@@ -80,7 +82,7 @@ def pipeline(
 
 
 class Denied(ToolError):
-    pass
+    """The policy or the caller did not allow the call."""
 
 
 def _audited(report: Callable[[ToolCall, str, float], None], inner: Handler) -> Handler:

@@ -24,6 +24,8 @@ class Subagents(Protocol):
 
 @dataclass(slots=True)
 class SubagentContext(ToolContext):
+    """A tool's context, with the run's subagents added for the `subagent_*` tools."""
+
     subagents: Subagents
 
 

@@ -86,9 +86,8 @@ class RunAgents:
         try:
             await loop.run(self._setup.loop_agent(self.host.offered, self._instructions, schema), self.host)
         except InputNeeded as needed:
-            await (
-                self.subagents.wait_for_all()
-            )  # a waiting run is on no node, so nothing of it may be left here
+            # A waiting run is on no node, so nothing of it may be left running here.
+            await self.subagents.wait_for_all()
             return needed.requests
         return []
 
@@ -105,9 +104,8 @@ class RunAgents:
             host = SessionHost(recorder, self._meter, self._tool_runner(recorder, state.role, environment))
             await host.record(UserMessage.of(task))
             brief = SUBAGENT_BRIEF.format(role=state.role)
-            return (
-                await loop.run(self._setup.loop_agent(host.offered, self._instructions, brief), host)
-            ).text
+            answer = await loop.run(self._setup.loop_agent(host.offered, self._instructions, brief), host)
+            return answer.text
 
     def _tool_runner(self, recorder: Recorder, role: str, environment: Environment) -> ToolRunner:
         return ToolRunner(

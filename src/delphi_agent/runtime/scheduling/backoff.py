@@ -13,11 +13,9 @@ class Backoff:
         self._failing: dict[str, tuple[float, float]] = {}  # the pause and its end, by name
 
     def note_failure(self, name: str) -> None:
-        pause = (
-            min(2 * self._failing[name][0], LONGEST_PAUSE_SECONDS)
-            if name in self._failing
-            else FIRST_PAUSE_SECONDS
-        )
+        pause = FIRST_PAUSE_SECONDS
+        if name in self._failing:
+            pause = min(2 * self._failing[name][0], LONGEST_PAUSE_SECONDS)
         self._failing[name] = pause, monotonic() + pause
 
     def note_success(self, name: str) -> None:

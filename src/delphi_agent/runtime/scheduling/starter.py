@@ -64,9 +64,8 @@ class Starter:
         for message in transitions.activate(session, run, input, self.node_id, now_ms()):
             update.append(type="message", run_id=run.id, message=message)
         update.audit_rows.append(run_started_row(session, run))
-        with suppress(
-            BadRequest
-        ):  # its agent or model is gone from the settings; the run will fail and say so
+        # If its agent or model is gone from the settings, the run will fail and say so.
+        with suppress(BadRequest):
             model = tenant.agent_for(session.options).model
             update.request_by = Account(Caller(session.tenant, run.user_id), model)
 

@@ -48,14 +48,8 @@ class Sweep:
             elif name not in self._under_way and not self._scheduler.backoff.is_paused(name):
                 elsewhere[name] = due
         if elsewhere and not self._scheduler.draining:
-            holders = await self._coordinator.owners(list(elsewhere))
-            self._hand_out(
-                {
-                    name: due
-                    for (name, due), holder in zip(elsewhere.items(), holders, strict=True)
-                    if not holder
-                }
-            )
+            holders = dict(zip(elsewhere, await self._coordinator.owners(list(elsewhere)), strict=True))
+            self._hand_out({name: due for name, due in elsewhere.items() if not holders[name]})
 
     def _hand_out(self, unheld: dict[str, Due]) -> None:
         lines: defaultdict[str, dict[str, int]] = defaultdict(dict)

@@ -38,6 +38,8 @@ class _Speaker:
 
 
 class Translator:
+    """Turns the events of one run into AG-UI's."""
+
     def __init__(self, input: RunAgentInput, stream: Stream, abandoned: Sequence[str]) -> None:
         self._input, self._stream, self._abandoned = input, stream, abandoned
         self._ids = {"threadId": input.thread_id, "runId": input.run_id}
