@@ -277,9 +277,11 @@ def test_a_command_finds_the_files_with_their_modes_links_and_empty_folders(open
 
 
 def test_inherited_files_outlive_the_session_that_they_came_from(opened, llm):
-    older, heir = opened.session("project-older"), opened.session("project-heir")
-    assert older.http.delete(url(older)).is_success
-    assert heir.shell("cat plan.txt").strip() == "older"
+    # The version that wrote format 1 took them from the session that was used last.
+    inherited = "older" if opened.fixture.format == 1 else "newer"
+    source, heir = opened.session(f"project-{inherited}"), opened.session("project-heir")
+    assert source.http.delete(url(source)).is_success
+    assert heir.shell("cat plan.txt").strip() == inherited
 
 
 def test_a_repeated_command_gets_its_first_answer(opened):
