@@ -77,7 +77,11 @@ class World:
 
     def activate(self, session, run):
         input = RunInput(message=UserMessage.of(run.id))
-        self.deliver(transitions.activate(session, run, input, "node", self.now))
+        opening = transitions.activate(session, run, input, "node", self.now)
+        self.deliver(opening)
+        numbers = [int(message.text) for message in opening]
+        assert numbers == sorted(numbers)
+        assert numbers[-1] == int(run.id), "a steer got the last word"
         assert all(int(steer.id) > int(run.id) for steer in session.steers), "a prompt passed an older steer"
         self.node_alive = True
 
@@ -182,6 +186,7 @@ class World:
             case "working" | "start" if self.stored.active:
                 if self.stored.active.status == "RUNNING":
                     self.edges.add(("RUNNING", "RUNNING"))
+                    assert not transitions.needs_slot(self.stored.active), "a takeover had to wait in line"
                 self.commit(lambda session: transitions.resume(session.active, "node"))
                 self.node_alive = True
             case "start":
