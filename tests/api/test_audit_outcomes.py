@@ -66,3 +66,8 @@ def test_an_upload_to_a_busy_session_is_audited_as_refused(cramped, rest):
     assert error(cramped.http.put(url(cramped, rest), content=archive({"b": b"1"}))) == (409, "session_busy")
     stop(cramped, run)
     assert refusals(cramped) == ["SESSION_BUSY"]
+
+
+def test_deleting_a_file_that_is_not_there_is_audited_as_refused(cramped):
+    assert cramped.http.delete(url(cramped, "/files/absent")).status_code == 404
+    assert refusals(cramped) == ["NOT_FOUND"]

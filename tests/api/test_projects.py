@@ -38,6 +38,10 @@ NO_CHANGES = {
     "chat": lambda session: session.say("thanks"),
     "read": lambda session: session.run(call("read", path="plan")),
     "read-only-command": lambda session: session.shell("cat plan; ls -l"),
+    "temporary-file": lambda session: session.shell("touch scratch; rm scratch"),
+    "same-bytes": lambda session: session.upload("plan", b"v1"),
+    "touch": lambda session: session.shell("touch plan"),
+    "python-cache": lambda session: session.shell("mkdir __pycache__; echo 1 > __pycache__/plan.pyc"),
     "failed-edit": lambda session: session.run(call("edit", path="plan", oldText="absent", newText="x")),
     "rename": lambda session: session.http.patch(url(session), json={"name": "new"}).raise_for_status(),
     "steer": lambda session: session.command("steer", "later"),
@@ -85,6 +89,28 @@ def test_going_back_in_the_session_with_the_newest_files_does_not_roll_the_proje
     older.run(put("v3"))
     assert older.command(command, entryId=before).last["applied"] is True
     assert newcomer(older).file("plan").text == "v3"
+
+
+def test_looking_at_a_repository_is_no_change(node, llm):
+    session = Session(node, fresh())
+    session.run(put("v1"), bash("git init -q; git add plan"), projectKey="shop")
+    Session(node, session.tenant).run(put("v2"), projectKey="shop")
+    [result] = session.run(bash("touch -d yesterday plan; git status")).results
+    assert ".git/index" in result["files"]
+    assert newcomer(session).file("plan").text == "v2"
+
+
+@pytest.mark.parametrize("forked_at", ["inherited", "own"])
+def test_a_fork_that_outlives_its_source_keeps_the_age_of_its_files(older, forked_at):
+    source = newcomer(older)
+    places = {"inherited": head(source)}
+    older.run(put("v3"))
+    source.run(put("v4"))
+    places["own"] = head(source)
+    source.run(put("v5"))
+    fork(source, entryId=places[forked_at])
+    source.http.delete(url(source)).raise_for_status()
+    assert newcomer(older).file("plan").text == {"inherited": "v3", "own": "v4"}[forked_at]
 
 
 def test_a_session_without_files_does_not_empty_the_project(node, llm):

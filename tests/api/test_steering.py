@@ -217,3 +217,9 @@ def test_a_fork_does_not_get_pending_steers(session, node, llm):
     fork = Session(node, id=session.command("fork").last["forkSessionId"])
     assert "only here" not in seen(fork, llm)
     assert (pending(fork), pending(session)) == ([], ["only here"])
+
+
+def test_an_empty_steer_id_does_not_stop_the_run(session):
+    run = busy(session)
+    assert session.post(command="abort", commandArgs={"steerId": ""}).status_code == 400
+    stop(session, run)

@@ -90,3 +90,9 @@ def test_continue_asks_the_model_again_after_an_abort(session, llm, model):
     _, second = llm.requests(tag)
     assert second["messages"][-1]["role"] == "user"
     stop(session, again)
+
+
+def test_the_estimated_usage_of_a_stopped_reply_includes_the_system_prompt(session):
+    run = half_answered(session, modelId="gpt", systemPrompt="word " * 20_000)
+    stop(session, run)
+    assert 25_000 < run.last["usage"]["inputTokens"] < 30_000

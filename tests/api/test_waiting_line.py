@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.api import Session, eventually, fresh
 from tests.support.lines import ONE_SLOT, Waiter, starting_order
-from tests.support.scenes import busy, error, queue, stop
+from tests.support.scenes import audited, busy, error, queue, stop, texts, url
 from tests.support.servers import start_delphi
 
 
@@ -97,3 +97,31 @@ def test_a_line_holds_up_no_other_tenant(holder):
     assert starting_order([stranger]) == [0]
     stop(holder, run)
     assert starting_order([waiter]) == [0]
+
+
+def in_line_after_an_interrupt(holder):
+    """A session whose interrupt waits for the slot, with the run that has the slot."""
+    [waiter], run = waiters_beside(holder, 1), busy(holder)
+    session = waiter.session
+    interrupt = queue(session, {"text": "older"}, queueMode="INTERRUPT")
+    eventually(lambda: not session.get(url(session))["activeRunId"])
+    return session, interrupt, run
+
+
+def test_the_newest_interrupt_has_the_last_word(holder):
+    session, older, run = in_line_after_an_interrupt(holder)
+    newer = queue(session, {"text": "newer"}, queueMode="INTERRUPT")
+    assert older.finish().last["status"] == "ABORTED"
+    stop(holder, run)
+    assert newer.finish().answer == "newer"
+    first, second = texts(session, "user")[-2:]
+    assert ("older" in first, "newer" in second) == (True, True)
+    assert audited(session, "run_resumed") == []
+
+
+def test_a_plain_abort_stops_a_run_that_waits_in_line(holder):
+    session, waiting, run = in_line_after_an_interrupt(holder)
+    ack = session.command("abort").last
+    assert (ack["applied"], ack["runId"]) == (True, waiting.run_id)
+    assert waiting.finish().last["status"] == "ABORTED"
+    stop(holder, run)

@@ -61,13 +61,14 @@ def nothing_acknowledged_is_lost(talk, stored):
 
 
 def stored_in_order(accepted, entries):
-    """Only a queued prompt may be passed: by an INTERRUPT, or by a steer that a run ahead of it took."""
+    """An INTERRUPT may pass a FOLLOWUP, and a steer that an earlier run took may pass a queued prompt."""
     said = {entry["text"]: (place, entry) for place, entry in enumerate(entries) if entry["role"] == "user"}
     for older, newer in combinations([each for each in accepted if each.text in said], 2):
         (older_place, older_entry), (newer_place, newer_entry) = said[older.text], said[newer.text]
         queued = older.mode in ("FOLLOWUP", "INTERRUPT")
         taken = newer.mode == "STEER" and newer_entry["runId"] != older_entry["runId"]
-        if newer_place < older_place and not (queued and (taken or newer.mode == "INTERRUPT")):
+        jumped = (older.mode, newer.mode) == ("FOLLOWUP", "INTERRUPT")
+        if newer_place < older_place and not (jumped or (queued and taken)):
             yield (
                 f"{newer.mode} {newer_entry['id']} is stored before the older "
                 f"{older.mode} {older_entry['id']}"

@@ -28,6 +28,7 @@ def user_entries(stored):
         ("REJECT FOLLOWUP INTERRUPT", "a:1 c:3 b:2", True),
         ("REJECT FOLLOWUP FOLLOWUP", "a:1 c:3 b:2", False),
         ("REJECT FOLLOWUP FOLLOWUP", "a:1 c:3", True),
+        ("REJECT INTERRUPT INTERRUPT", "a:1 c:3 b:2", False),
         ("REJECT INTERRUPT", "b:2 a:1", False),
     ],
 )

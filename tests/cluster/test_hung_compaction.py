@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.api import Session, Stream, pool
 from tests.support.cluster import Relay
-from tests.support.scenes import seen, url
+from tests.support.scenes import queue, seen, texts, url
 from tests.support.servers import start_delphi
 
 
@@ -74,3 +74,13 @@ def test_an_interrupt_on_another_node_stops_it(cluster, there, second_node):
     assert ack()["applied"] is False
     cluster.model.restore()
     assert run.finish().answer == "urgent"
+
+
+def test_prompts_that_are_sent_meanwhile_keep_their_order(stage):
+    session, model = stage
+    ack = hung_compaction(session, model)
+    runs = [queue(session, {"text": "one"}, queueMode="STEER"), queue(session, {"text": "two"})]
+    model.restore()
+    assert ack()["applied"] is True
+    assert [run.finish().answer for run in runs] == ["one", "two"]
+    assert texts(session, "assistant")[-2:] == ["one", "two"]

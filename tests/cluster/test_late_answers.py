@@ -1,4 +1,4 @@
-"""A usage write that MongoDB applied counts once, although the node never heard that it succeeded."""
+"""A write that MongoDB applied is in the records once, although the node never heard that it succeeded."""
 
 import re
 import socket
@@ -9,24 +9,27 @@ import pytest
 
 from tests.support.api import Session, Stream, call, eventually, fresh, script
 from tests.support.cluster import Relay, on_mongodb_and_s3
+from tests.support.scenes import audited, url
 
 pytestmark = on_mongodb_and_s3
 
 # The first BSON element of a command is its name, with the collection as the value.
 USAGE_WRITE = re.compile(rb"\x02(insert|update|findAndModify)\x00.{4}\w*usage", re.DOTALL)
+SESSION_WRITE = re.compile(rb"\x02update\x00.{4}sessions.*\$push", re.DOTALL)  # one that has audit rows
 LATE_SECONDS = 6  # a node waits 5 s for the store
 
 
 class LateRelay(Relay):
-    """Once armed, it passes the next usage write on, and then delays the answer or hangs up instead."""
+    """Once armed, it passes the next such write on, and then delays the answer or hangs up instead."""
 
     def __init__(self, url, fault):
         self.armed, self.struck = False, threading.Event()
+        self.write = USAGE_WRITE
         self._fault, self._victim = fault, None
         super().__init__(url)
 
     def _forward(self, data, source, sink):
-        if self.armed and USAGE_WRITE.search(data):
+        if self.armed and self.write.search(data):
             self.armed, self._victim = False, sink
         elif source is self._victim:
             self._victim = None
@@ -84,3 +87,18 @@ def test_a_run_counts_once(session, relay):
 
     assert eventually(accepted, 30).finish().answer == "done"
     assert settled_usage(session, relay)["totalRequests"] == 1
+
+
+CHANGES = {
+    "session_deleted": lambda session: session.http.delete(url(session)),
+    "session_renamed": lambda session: session.http.patch(url(session), json={"name": "new"}),
+    "command": lambda session: session.post(command="steer", prompt="later"),
+}
+
+
+@pytest.mark.parametrize("action", CHANGES)
+def test_a_change_has_its_audit_row(session, relay, action):
+    session.http.post("/api/sessions", json={"sessionId": session.id}).raise_for_status()
+    relay.write, relay.armed = SESSION_WRITE, True
+    assert CHANGES[action](session).status_code == 503
+    assert len(audited(session, action)) == 1

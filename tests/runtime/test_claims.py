@@ -1,13 +1,12 @@
 """The commit that starts a run."""
 
 import asyncio
-from dataclasses import replace
 
 import pytest
 
 from delphi_agent.errors import Unavailable
 from delphi_agent.runtime.commands import prompt
-from tests.support.rig import CALLER
+from tests.support.rig import CALLER, read_all
 
 
 async def test_a_run_is_counted_and_audited_by_the_commit_that_starts_it(rig, monkeypatch):
@@ -61,16 +60,35 @@ async def test_a_claim_that_loses_for_good_leaves_no_trace(rig, monkeypatch):
     assert {row["action"] for row in await rig.get("/api/audit")} == {"session_created", "session_renamed"}
 
 
-async def test_rows_that_a_store_without_transactions_fails_to_write_are_sent_again(rig, monkeypatch):
+@pytest.mark.parametrize("took_effect", [False, True])
+async def test_a_claim_whose_outcome_is_unknown_counts_only_if_it_was_stored(rig, monkeypatch, took_effect):
     commit = rig.node.store.commit
 
-    async def session_only(write):
-        return await commit(replace(write, audit_if_stored=(), usage_if_stored=()))
+    async def in_doubt(write):
+        if not (write.new_runs and write.session.id == "doubtful"):
+            return await commit(write)
+        if took_effect:
+            await commit(write)
+        await rig.send("meanwhile", prompt="hi")
+        raise Unavailable("late")
 
-    monkeypatch.setattr(rig.node.store, "commit", session_only)
-    await rig.send(prompt="hi")
-    assert (await rig.get("/api/usage/today"))["totalRequests"] == 1
-    assert sorted(row["action"] for row in await rig.get("/api/audit")) == ["run_ended", "run_started"]
+    monkeypatch.setattr(rig.node.store, "commit", in_doubt)
+    await rig.send("before", prompt="hi")
+    with pytest.raises(Unavailable):
+        await rig.send("doubtful", prompt="hi")
+    await rig.send("after", prompt="hi")
+    assert (await rig.get("/api/usage/today"))["totalRequests"] == 3 + took_effect
+    assert [row["action"] for row in await rig.get("/api/audit")].count("run_started") == 3 + took_effect
+
+
+async def test_prompts_that_wait_for_a_lock_keep_their_order(rig):
+    await rig.send(prompt="first")
+    async with rig.node.changes.locks.hold(CALLER, "main"):
+        streams = [await rig.start(prompt=text, queueMode="FOLLOWUP") for text in "123"]
+        assert len((await rig.get("/api/sessions/main"))["queuedRunIds"]) == 3
+    for stream in streams:
+        assert (await read_all(stream))[-1][0] == "run_completed"
+    assert (await rig.texts())[2::2] == ["1", "2", "3"]
 
 
 async def test_fields_of_a_newer_version_survive_runs_and_commands(rig):

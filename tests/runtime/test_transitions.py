@@ -37,6 +37,7 @@ class World:
         self.node_alive = False
         self.statuses, self.edges, self.endings = {}, set(), Counter()
         self.steers, self.withdrawn, self.jumped_queue = set(), set(), set()
+        self.interrupts = set()  # those that were queued
         self.delivered = []
 
     def commit(self, change):
@@ -96,6 +97,8 @@ class World:
                 self.jumped_queue.add(number)
             if session.busy or session.compacting:
                 transitions.enqueue(session, run, interrupt)
+                if interrupt:
+                    self.interrupts.add(number)
             else:
                 self.activate(session, run)
 
@@ -117,7 +120,10 @@ class World:
     def abort(self):
         run_id = self.random.choice([None, *list(self.statuses)[-4:]])
         is_open = self.statuses.get(run_id) in ("ACCEPTED", "QUEUED", "RUNNING", "WAITING")
-        expected = is_open if run_id else bool(self.stored.active or self.stored.compacting)
+        session = self.stored
+        has_work = session.active or session.compacting or not all(r.abort_requested for r in session.queue)
+        expected = is_open if run_id else bool(has_work)
+        run_id = run_id or transitions.run_to_abort(session)
         assert self.commit(lambda session: transitions.abort(session, run_id, self.now)) == expected
 
     def respond(self):
@@ -151,7 +157,7 @@ class World:
         elif step == "fail":
             kind = self.random.choice(["MODEL_ERROR", "WORKSPACE_SNAPSHOT_FAILED"])
             transitions.fail(session, run, Stop(kind, ""), self.now)
-        elif not transitions.may_close(session, to_wait=step == "wait"):
+        elif not (transitions.may_wait if step == "wait" else transitions.may_complete)(session):
             if transitions.abort_requested(session):
                 transitions.fail(session, run, transitions.aborted(), self.now)
         elif step == "wait":
@@ -161,6 +167,8 @@ class World:
         else:
             assert not session.steers, "a run completed without its steers"
             assert not run.abort_requested
+            if int(run.id) in self.interrupts:
+                assert int(run.id) == max(self.interrupts), "an interrupt outlived a newer one"
             transitions.complete(session, run, "done", None, self.now)
 
     def crash(self):
@@ -225,6 +233,8 @@ def test_every_run_ends_once_and_every_message_arrives_once_in_order(seed):
     assert steers + pending == sorted(world.steers - world.withdrawn)
     prompts = [number for number in world.delivered if number not in world.steers | world.jumped_queue]
     assert prompts == sorted(prompts)
+    interrupts = [number for number in world.delivered if number in world.interrupts]
+    assert interrupts == sorted(interrupts)
     completed = {int(run_id) for run_id, status in world.statuses.items() if status == "COMPLETED"}
     assert completed <= set(world.delivered)
 

@@ -102,6 +102,10 @@ async def test_queue_modes_steer_and_abort(session, model):
     assert (dropped.status, dropped.run_id) == ("DROPPED", None)
     assert (await (await session.start("one", queue="STEER")).result()).status == "STEERED"
     await session.steer("two")
+    regretted = await session.prompt("three", queue="STEER")
+    assert [await session.withdraw_steer(regretted.steer_id) for _ in range(2)] == [True, False]
+    with pytest.raises(BadRequest, match="steerId"):
+        await session.withdraw_steer(None)
     withdrawn = await session.start("withdrawn", queue="FOLLOWUP")
     later = await session.start("later", queue="FOLLOWUP")
     assert (await later.info()).status == "QUEUED"

@@ -74,6 +74,12 @@ def an_entry(session, id, parent, snapshot, at, type="message"):
     return {"session_key": f"s_{session}", "seq": int(id[0]), "id": id, "size": len(body), "body": body}
 
 
+def a_command(session, command, at):
+    body = {"id": f"audit_{at}", "namespace": "acme", "timestamp": at}
+    details = {"userId": "user-1", "sessionId": session, "action": "command", "details": {"command": command}}
+    return body | {"body": json.dumps(body | details)}
+
+
 def a_run(session, state):
     body = {"id": state["id"], "namespace": "acme", "sessionId": session, "sessionKey": f"s_{session}"}
     return {"id": state["id"], "session_key": f"s_{session}", "body": json.dumps(body | {"state": state})}
@@ -90,6 +96,12 @@ ROWS = {
         a_session("aborting", 0, active=a_state("run-4", "WAITING", waitsUntil=500, abortRequested=True)),
         a_session("waiting", 500, active=WAITING, steers=[a_message("one"), a_message("one")]),
         a_session("queued", 0, queue=[a_state("run-5", "QUEUED", createdAt=35)]),
+        a_session(
+            "mixed",
+            0,
+            steers=[a_message(text) for text in ("at 20", "at 40", "at 60")],
+            queue=[a_state(f"run-at-{at}", "QUEUED", createdAt=at) for at in (15, 30, 50, 70)],
+        ),
         a_session("held", 600, queue=[a_state("run-6", "QUEUED")], heldUntil=600),
         a_session("unsent", 0, endings=[ENDED]),
         a_session("thanked", projectKey="p", head="4-a", snapshot="b", updatedAt=99),
@@ -107,6 +119,11 @@ ROWS = {
         an_entry("uploaded", "1-a", None, "c", 50, "files"),
         an_entry("talking-heir", "1-a", None, "a", 60),
         an_entry("fork", "1-a", None, "d", 20),
+    ],
+    "audit": [
+        *(a_command("mixed", "steer", at) for at in (5, 20, 40, 60)),
+        a_command("mixed", "abort", 65),
+        a_command("waiting", "steer", 66),
     ],
     "runs": [a_run("waiting", WAITING), a_run("unsent", ENDED)],
     "usage": [
@@ -131,6 +148,6 @@ def write_mongodb(database, rows=ROWS):
     for collection, indexes in INDEXES.items():
         database[collection].create_indexes(indexes)
     for table, some in rows.items():
-        names = {"sessions": {"key": "_id"}, "runs": {"id": "_id"}}.get(table, {})
+        names = {"sessions": {"key": "_id"}, "runs": {"id": "_id"}, "audit": {"id": "_id"}}.get(table, {})
         documents = [{names.get(n, n): v for n, v in row.items() if v is not None} for row in some]
-        database["usage_metrics" if table == "usage" else table].insert_many(documents)
+        database[{"usage": "usage_metrics", "audit": "audit_logs"}.get(table, table)].insert_many(documents)

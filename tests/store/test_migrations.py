@@ -137,8 +137,10 @@ async def check_migrated(store):
     assert first.id != second.id
     [ended], [queued] = sessions["unsent"].outbox, sessions["queued"].queue
     stored = (await store.run("run-0")).state
-    runs = [sessions["waiting"].active, queued, ended, stored]
-    assert [(run.order, run.ready_at) for run in runs] == [(1, 30), (1, 35), (1, 30), (1, 30)]
+    assert [run.ready_at for run in (sessions["waiting"].active, queued, ended, stored)] == [30, 35, 30, 30]
+    mixed = sessions["mixed"]
+    older_steers = [sum(steer.order < run.order for steer in mixed.steers) for run in mixed.queue]
+    assert older_steers == [0, 1, 2, 3]
     assert ended.output == stored.output == format_1.ENDED["output"]
 
     due = {each.session_id: each.wake_at for each in await store.due(10**6, None, 99)}
@@ -152,7 +154,8 @@ async def check_migrated(store):
         "talking-heir": 10,
         "fork": 20,
     }
-    assert (await store.latest_in_project("acme", "user-1", "p")).id == "uploaded"
+    latest = await store.latest_in_project("acme", "user-1", "p")
+    assert (latest.id, latest.last_changed_snapshot) == ("uploaded", "c")
     [usage] = await store.usage("acme", DAY, DAY, ["user_id", "model"])
     assert usage == UsageRow(**format_1.ROWS["usage"][0])
 

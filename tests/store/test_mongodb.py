@@ -10,7 +10,7 @@ from pymongo import AsyncMongoClient, ReadPreference, monitoring
 
 from delphi_agent.data import now_ms
 from delphi_agent.errors import ConfigError, TooLarge, Unavailable
-from delphi_agent.store import mongodb
+from delphi_agent.store import mongodb, mongodb_calls
 from delphi_agent.store.base import Due, Write
 from delphi_agent.store.mongodb import MongoStore
 from delphi_agent.store.records import Tombstone, UsageRow
@@ -114,7 +114,7 @@ async def test_an_outage_is_reported_and_passes(link, database, opened, monkeypa
     await link.cut() if fault == "cut" else link.flowing.clear()
 
     with monkeypatch.context() as patch:
-        patch.setattr(mongodb, "STORE_TIMEOUT", 0.3)
+        patch.setattr(mongodb_calls, "STORE_TIMEOUT", 0.3)
         calls = [
             store.ping(),
             store.commit(Write(session, entries=[an_entry(1)])),
@@ -200,6 +200,7 @@ async def test_writes_that_land_again_and_late_change_nothing(mongodb_uri, datab
         session.head = f"{n}-a"
         await store.commit(Write(session, [an_entry(n)], [run], [ended], [an_audit_row(f"a{n}")], usage))
         await store.commit(Write(session, audit_if_stored=[an_audit_row(f"b{n}")], usage_if_stored=usage))
+        await store.settle()
         await store.drop_receipt("k")
         await store.keep_receipt(a_receipt(f"r{n}"))
         await store.put_tombstone(Tombstone(key="k", deleted_at=n, expires_at=now_ms() + 60_000))
@@ -214,12 +215,28 @@ async def test_writes_that_land_again_and_late_change_nothing(mongodb_uri, datab
         assert contents() == before, command
 
 
-async def test_a_commit_stands_though_the_rows_that_report_it_fail(store, database):
+async def test_any_node_finishes_moving_the_rows_that_report_a_commit(store, database, mongodb_uri, opened):
     session = a_session()
+    assert await store.commit(Write(session, audit_if_stored=[an_audit_row("a")]))
     database.command("collMod", "audit_logs", validator={"never": {"$exists": True}})
     try:
-        assert await store.commit(Write(session, audit_if_stored=[an_audit_row("a")]))
+        with pytest.raises(Unavailable):
+            await store.settle()
     finally:
         database.command("collMod", "audit_logs", validator={})
-    assert (await store.session("acme", "s")).version == session.version == 1
-    assert await store.audit("acme", 0, 9, None, 9) == []
+    other = await opened(MongoStore(f"{mongodb_uri}/{database.name}"))
+    await other.settle()
+    assert [row.id for row in await store.audit("acme", 0, 9, None, 9)] == ["a"]
+    assert database.sessions.find_one()["reports"] == []
+
+
+async def test_settling_reads_only_the_sessions_that_have_reports(store, database):
+    await asyncio.gather(*(store.commit(Write(a_session(f"s{n}"))) for n in range(30)))
+    await store.commit(Write(a_session(), audit_if_stored=[an_audit_row("a")]))
+    database.command("profile", 2)
+    await store.settle()
+    await store.settle()
+    database.command("profile", 0)
+    queries = list(database.system.profile.find({"op": "query"}))
+    database.system.profile.drop()
+    assert [query["docsExamined"] for query in queries] == [1, 0]

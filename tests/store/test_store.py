@@ -65,8 +65,18 @@ async def test_rows_that_report_a_change_are_stored_only_with_it(store):
 
     assert await store.commit(reporting(a_session(), "winner"))
     assert not await store.commit(reporting(a_session(), "loser"))
+    await store.settle()
     assert ids(await store.audit("acme", 0, 10, None, 10)) == ["winner"]
     assert [row.model for row in await store.usage("acme", DAY, DAY, ["model"])] == ["winner"]
+
+
+async def test_rows_that_report_a_change_outlive_later_commits_and_the_session(store):
+    session = a_session()
+    for name in "abc":
+        await store.commit(Write(session, audit_if_stored=[an_audit_row(name)]))
+    await store.commit(Write(session))
+    await store.purge(session)
+    assert sorted(ids(await store.audit("acme", 0, 10, None, 10))) == ["a", "b", "c"]
 
 
 async def test_a_running_total_that_comes_twice_or_late_counts_once(store):

@@ -10,6 +10,7 @@ import pytest
 
 from delphi_agent.errors import BadRequest, NotFound, TooLarge
 from delphi_agent.workspace import cache, packs, tree
+from delphi_agent.workspace.tree import Snapshot
 from tests.support.workspaces import LIMIT, body, collect, describe, download
 
 
@@ -49,7 +50,7 @@ async def test_files_go_in_on_one_node_and_come_out_on_another(start, key):
     third = await here.remove(key, second.id, "in put/")
     assert third.changed == ["in put", "in put/数据.bin"]
     assert await download(there, key, second.id, "in put/数据.bin") == data
-    assert await there.remove(key, third.id, "empty") == (None, ["empty"])
+    assert await there.remove(key, third.id, "empty") == Snapshot(None, ["empty"], edited=True)
     await here.delete(key)
 
 

@@ -14,6 +14,7 @@ import pytest
 
 from delphi_agent.workspace import cache, packs, tree
 from delphi_agent.workspace.objects import DirectoryObjects
+from delphi_agent.workspace.tree import Snapshot
 from delphi_agent.workspace.working_copy import SnapshotError, WorkspaceFull
 from delphi_agent.workspace.workspaces import Workspaces
 from tests.support.workspaces import LIMIT, body, collect, describe, download, settings_in
@@ -57,7 +58,7 @@ def mutate(root, rng):
 async def restored(node, key, snapshot):
     workspace = node.checkout(key, snapshot, LIMIT)
     found = describe(await workspace.path())
-    assert await workspace.snapshot() == (snapshot, [])
+    assert await workspace.snapshot() == Snapshot(snapshot, [])
     await workspace.close()
     return found
 
@@ -95,9 +96,9 @@ async def test_every_step_of_a_random_history_comes_back(start, key, seed, monke
 
 async def test_a_snapshot_names_what_changed(node, key):
     workspace = node.checkout(key, None, LIMIT)
-    assert await workspace.snapshot() == (None, [])
+    assert await workspace.snapshot() == Snapshot(None, [])
     root = await workspace.path()
-    assert await workspace.snapshot() == (None, [])
+    assert await workspace.snapshot() == Snapshot(None, [])
     (root / "src").mkdir()
     (root / "src/a").write_text("1")
     assert (await workspace.snapshot()).changed == ["src", "src/a"]
@@ -233,7 +234,7 @@ async def test_an_ordinary_user_keeps_locked_files_and_folders(ordinary_user, ke
     for path, mode in modes.items():
         (root / path).chmod(mode)
     first = await workspace.snapshot()
-    assert await workspace.snapshot() == (first.id, [])
+    assert await workspace.snapshot() == Snapshot(first.id, [])
     await workspace.close()
 
     second = await node.put(key, first.id, "locked/fixed/more", body(b"more"), LIMIT)
@@ -312,7 +313,7 @@ async def test_over_the_limit_nothing_is_stored_and_revert_recovers(node, settin
     assert stored(settings, key) == objects
     await workspace.revert()
     assert describe(root) == expected
-    assert await workspace.snapshot() == (good.id, [])
+    assert await workspace.snapshot() == Snapshot(good.id, [])
 
 
 async def test_a_failed_snapshot_can_be_tried_again(node, settings, key):
@@ -332,7 +333,7 @@ async def test_damage_and_newer_formats_are_reported(start, settings, key, monke
     workspace = (await start()).checkout(key, snapshot.id, LIMIT)
     with pytest.raises(SnapshotError, match="damaged"):
         await workspace.path()
-    assert await workspace.snapshot() == (snapshot.id, [])
+    assert await workspace.snapshot() == Snapshot(snapshot.id, [])
     monkeypatch.setattr(packs, "FORMAT", 0)
     with pytest.raises(SnapshotError, match="format 1"):
         await (await start()).checkout(key, snapshot.id, LIMIT).path()
@@ -356,7 +357,7 @@ async def test_cancelling_loses_nothing(start, key):
         assert len(snapshot.changed) == 100
         copy = there.checkout(key, snapshot.id, LIMIT)
         await cancelled(copy.path(), delay)
-        assert await copy.snapshot() == (snapshot.id, [])
+        assert await copy.snapshot() == Snapshot(snapshot.id, [])
         (path,) = set(await asyncio.gather(copy.path(), copy.path()))
         assert describe(path) == describe(root)
         await copy.close()
@@ -411,7 +412,7 @@ async def test_a_scratch_copy_is_thrown_away(node, key):
     root = await scratch.path()
     assert (root / "a").read_text() == "original"
     (root / "a").write_text("changed")
-    assert await scratch.snapshot() == await workspace.snapshot() == (snapshot.id, [])
+    assert await scratch.snapshot() == await workspace.snapshot() == Snapshot(snapshot.id, [])
     await scratch.close()
     assert await gone(root)
     with pytest.raises(SnapshotError, match="closed"):

@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator, model_validator
+from pydantic.alias_generators import to_camel
 
 from delphi_agent.data import Given, Record, explain, nested_deeper
 from delphi_agent.errors import BadRequest, TooLarge
@@ -66,10 +67,11 @@ class Attachment(Record):
 class CommandArgs(Given):
     """The arguments of a command. Each description names the commands that take it."""
 
-    run_id: Label | None = Field(None, description="abort: the run to stop; by default the active one")
+    run_id: Label | None = Field(None, description="abort: the run to stop; by default the current one")
     # Left out of the JSON while unset, so that a request's hash still matches the receipts stored without it.
     steer_id: Label | None = Field(
         None,
+        min_length=1,  # or a caller that has lost the id would stop the run
         description="abort: the pending steer to withdraw, in place of a run",
         exclude_if=lambda id: id is None,
     )
@@ -103,7 +105,8 @@ class NewSession(Record):
     def _without_blanks(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        return {k: v for k, v in body.items() if v is not None and not (v == "" and k in _BLANK_IS_ABSENT)}
+        blank = {name for name, value in body.items() if value == "" and to_camel(name) in _BLANK_IS_ABSENT}
+        return {name: value for name, value in body.items() if value is not None and name not in blank}
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:

@@ -21,5 +21,5 @@ A run's state changes only through the functions of `sessions/transitions.py`:
     RUNNING   --fail------>  FAILED or ABORTED
     WAITING   --answer---->  ACCEPTED     once every call has its answer
     WAITING   --resume---->  RUNNING      when the wait expires, or to end it after an abort
-    ACCEPTED  --resume---->  RUNNING
+    ACCEPTED  --resume---->  RUNNING      to go on, or to end it after an abort
 """

@@ -22,6 +22,7 @@ class Result(Generic[T]):
     usage: Usage = field(default_factory=Usage)
     pending_inputs: list[PendingInput] = field(default_factory=list)
     _output: Any = field(default=None, repr=False)
+    steer_id: str | None = None  # if STEERED; `withdraw_steer` takes it
 
     @property
     def output(self) -> T:

@@ -69,7 +69,7 @@ class Run(Generic[T]):
                 (await feed.api.fetch("POST", "/api/runs", body=feed.unsent, key=feed.key))[0]
             )
             if "applied" in answer:
-                self._note_not_run(answer["applied"])
+                self._note_not_run(answer)
             else:
                 feed.unsent, feed.run_id = None, answer["id"]
 
@@ -99,10 +99,10 @@ class Run(Generic[T]):
         elif event.name == "input_required":
             self._question = event
         elif event.name == "ack" and not self.id:
-            self._note_not_run(event.data.applied)
+            self._note_not_run(event.data.model_dump())
 
-    def _note_not_run(self, applied: bool) -> None:
-        self._ending = Result("STEERED" if applied else "DROPPED")
+    def _note_not_run(self, ack: dict[str, Any]) -> None:
+        self._ending = Result("STEERED" if ack["applied"] else "DROPPED", steer_id=ack.get("steerId"))
 
     def _note_ending(self, run: RunView) -> None:
         """For a stream that closed without the last event, as it does when the cursor is already there."""

@@ -142,7 +142,7 @@ class Session:
         return await run.result()
 
     async def abort(self) -> bool:
-        """Stops the active run, or a compaction. False if there was neither."""
+        """Stops the active run, a compaction, or else the run that is next. False if there was none."""
         return bool((await self._command("abort"))["applied"])
 
     async def steer(self, text: str) -> str:
@@ -151,7 +151,8 @@ class Session:
 
     async def withdraw_steer(self, steer_id: str) -> bool:
         """False if a run has taken the steer already. `info()` lists the pending ones."""
-        return bool((await self._command("abort", steerId=steer_id))["applied"])
+        # None would count as absent, and abort the run. The server refuses an empty id.
+        return bool((await self._command("abort", steerId=steer_id or ""))["applied"])
 
     async def compact(self, keep: int | None = None) -> bool:
         """Summarises all but the newest `keep` messages. False if there was nothing to summarise."""

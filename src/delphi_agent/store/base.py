@@ -12,7 +12,7 @@ from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Se
 class Write:
     """One durable step. Every part of it is safe to write twice.
 
-    A store without transactions writes the session last but for the two `..._if_stored` parts.
+    A store without transactions writes the session last.
     """
 
     session: Session | None = None
@@ -22,8 +22,7 @@ class Write:
     # These two are stored even if the session has changed.
     audit: Sequence[AuditRow] = ()  # an id that is there already is left alone
     usage: Sequence[UsageRow] = ()  # running totals: of the stored count and the given one, the larger stays
-    # These two report the change itself, so they are stored only if the session is. A store without
-    # transactions writes them after it, and ignores a failure to: the ledger sends them once more anyway.
+    # These two report the change itself, so they are stored if and only if the session is. See `settle`.
     audit_if_stored: Sequence[AuditRow] = ()
     usage_if_stored: Sequence[UsageRow] = ()
 
@@ -31,7 +30,7 @@ class Write:
 class Due(NamedTuple):
     """A session whose `wake_at` has come."""
 
-    wake_at: int
+    wake_at: int  # 0 if its work needs no free slot of the tenant
     tenant: str
     session_id: str
     version: int
@@ -41,7 +40,6 @@ class Store(Protocol):
     """The database: SQLite or MongoDB."""
 
     name: str
-    has_transactions: bool  # whether a Write is stored whole or not at all
     id: str  # random, made with the database; tells two stores apart
 
     async def stored_format(self) -> int | None:
@@ -67,6 +65,9 @@ class Store(Protocol):
         session of that id yet. The session is encoded before the first await. On success its `version` has
         risen by one, in the store and in the object; otherwise the object is as it was.
         """
+
+    async def settle(self) -> None:
+        """Makes `audit` and `usage` show the `..._if_stored` rows of every commit so far, by any node."""
 
     async def session(self, tenant: str, session_id: str) -> Session | None: ...
 

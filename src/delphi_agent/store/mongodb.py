@@ -5,24 +5,32 @@ is safe to repeat and to land late: it inserts if absent, compares a version, or
 Updates name their fields, so that a field that a newer version added keeps its value.
 """
 
-import asyncio
 import secrets
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import pymongo
 from pymongo import AsyncMongoClient, IndexModel, ReadPreference, UpdateOne, WriteConcern
-from pymongo.asynchronous.database import AsyncDatabase
-from pymongo.errors import ConfigurationError, DocumentTooLarge, DuplicateKeyError, PyMongoError
+from pymongo.errors import ConfigurationError, DuplicateKeyError, PyMongoError
 from pymongo.read_concern import ReadConcern
 
 from delphi_agent.data import now_ms
-from delphi_agent.errors import ConfigError, Conflict, TooLarge, Unavailable
+from delphi_agent.errors import ConfigError, Conflict
 from delphi_agent.store.base import Due, Write
 from delphi_agent.store.formats import FORMAT, readable_format, require_current
+from delphi_agent.store.mongodb_calls import (
+    Document,
+    below,
+    date,
+    explaining_denial,
+    fitting,
+    reaching,
+    set_unless,
+    upsert,
+    write_side_by_side,
+)
+from delphi_agent.store.mongodb_ledger import HAS_REPORTS, ledger_updates, move_reports, reports_of
 from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, Tombstone, UsageRow
 from delphi_agent.store.rows import (
     COUNTS,
@@ -38,12 +46,8 @@ from delphi_agent.store.rows import (
     slices,
 )
 
-Document = dict[str, Any]
-
 DEFAULT_DATABASE = "delphi"
 LONG = 120.0  # seconds for a report, or to build indexes
-MAX_BODY = 16_000_000  # bytes; leaves room for the other fields within MongoDB's 16 MiB
-DENIED = ("AuthenticationFailed", "Unauthorized")
 INDEXES = {
     "sessions": [
         IndexModel(["namespace", "id"], unique=True),
@@ -60,6 +64,7 @@ INDEXES = {
             ["namespace", "user_id", "project_key", "files_changed_at", "updated_at", "id"],
             partialFilterExpression={"project_key": {"$exists": True}, "files_changed_at": {"$exists": True}},
         ),
+        IndexModel(["reports.version"], partialFilterExpression=HAS_REPORTS),
     ],
     "entries": [IndexModel(["session_key", "seq", "id"], unique=True)],
     "runs": [IndexModel(["session_key", "_id"])],
@@ -71,101 +76,10 @@ INDEXES = {
 }
 
 
-@contextmanager
-def reaching(seconds: float | None = None) -> Iterator[None]:
-    """Bounds the calls' time, and translates their errors."""
-    with translating(), pymongo.timeout(seconds or STORE_TIMEOUT):
-        yield
-
-
-@contextmanager
-def translating() -> Iterator[None]:
-    """Turns the driver's errors into ours, without their text, which may quote the URI."""
-    try:
-        yield
-    except DocumentTooLarge:
-        raise TooLarge("The request is too large for MongoDB.") from None
-    except PyMongoError as error:
-        details = getattr(error, "details", None)
-        cause = (isinstance(details, dict) and details.get("codeName")) or type(error).__name__
-        raise Unavailable(f"MongoDB is unavailable ({cause}).") from None
-
-
-@contextmanager
-def explaining_denial() -> Iterator[None]:
-    try:
-        yield
-    except Unavailable as error:
-        if any(cause in error.message for cause in DENIED):
-            raise ConfigError("MongoDB refused access: check the user and password in MONGODB_URI.") from None
-        raise
-
-
-def fitting(body: str) -> str:
-    if len(body) > MAX_BODY // 4 and len(body.encode()) > MAX_BODY:
-        raise TooLarge(f"MongoDB cannot store a record of more than {MAX_BODY // 10**6} MB.")
-    return body
-
-
-def upsert(where: Document, operator: str, fields: Document) -> UpdateOne:
-    return UpdateOne(where, {operator: fields}, upsert=True)
-
-
-def below(field: str, value: int, tie_field: str, tie: str) -> Document:
-    """Matches (field, tie_field) < (value, tie), as one range of an index."""
-    return {field: {"$lte": int64(value)}, "$nor": [{field: int64(value), tie_field: {"$gte": tie}}]}
-
-
-def date(ms: int) -> datetime:
-    return datetime.fromtimestamp(ms / 1000, UTC)
-
-
-def set_unless(keep: Document, fields: Document) -> list[Document]:
-    """An update that sets the fields, unless the stored document meets the condition `keep`."""
-    return [
-        {"$set": {name: {"$cond": [keep, f"${name}", {"$literal": new}]} for name, new in fields.items()}}
-    ]
-
-
-def ledger_updates(audit: Sequence[AuditRow], usage: Sequence[UsageRow]) -> dict[str, list[UpdateOne]]:
-    audit_updates = [
-        upsert(
-            {"_id": a.id},
-            "$setOnInsert",
-            {"namespace": a.tenant, "timestamp": a.timestamp, "body": fitting(a.model_dump_json())},
-        )
-        for a in audit
-    ]
-    usage_updates = [
-        upsert(
-            {"namespace": u.tenant, "date": u.date, "user_id": u.user_id, "model": u.model, "tally": u.tally},
-            "$max",
-            {count: getattr(u, count) for count in COUNTS},
-        )
-        for u in usage
-    ]
-    return {"audit_logs": audit_updates, "usage_metrics": usage_updates}
-
-
-async def write_side_by_side(db: AsyncDatabase[Document], parts: dict[str, list[UpdateOne]]) -> None:
-    """Writes to several collections at once. It waits for all of them, even if one fails."""
-
-    async def write(collection: str, updates: list[UpdateOne]) -> None:
-        async for some in slices(updates):
-            with reaching():
-                await db[collection].bulk_write(some)
-
-    writes = (write(collection, updates) for collection, updates in parts.items() if updates)
-    for outcome in await asyncio.gather(*writes, return_exceptions=True):
-        if outcome:
-            raise outcome
-
-
 class MongoStore:
     """The Store in MongoDB. A commit counts from the moment that its session is written."""
 
     name = "mongodb"
-    has_transactions = False
     id: str
 
     def __init__(self, uri: str) -> None:
@@ -184,8 +98,6 @@ class MongoStore:
                 "with the user and password percent-encoded, and any files that it names must exist."
             ) from None
         self._description = f"The MongoDB database {self.db.name}"
-        # For rows that the ledger sends again: a commit need not wait for a second flush of the journal.
-        self._unjournaled = self.db.with_options(write_concern=WriteConcern(1, j=False))
 
     async def stored_format(self) -> int | None:
         with explaining_denial(), reaching():
@@ -224,24 +136,23 @@ class MongoStore:
             await self.db.command("ping")
 
     async def commit(self, write: Write) -> bool:
-        """Writes what the session refers to, then the session, then the rows that report the change."""
+        """Writes what the session refers to, and then the session with the report of its change."""
         session = write.session
         row = next_row(session) if session else None
         if row:
             fitting(row.body)
-        reports = ledger_updates(write.audit_if_stored, write.usage_if_stored)
         await write_side_by_side(self.db, await self._parts(write))
         if session and row:
-            if not await self._compare_and_set(row):
+            if not await self._compare_and_set(row, reports_of(write, row.version)):
                 # Under a key that no session has, nothing would ever remove what was just written.
                 if (write.entries or write.new_runs) and not await self._has_session(row.key):
                     await self._drop_children(row.key)
                 return False
             session.version = row.version
-        if any(reports.values()):
-            with suppress(Unavailable):
-                await write_side_by_side(self._unjournaled, reports)
         return True
+
+    async def settle(self) -> None:
+        await move_reports(self.db, {})
 
     async def _parts(self, write: Write) -> dict[str, list[UpdateOne]]:
         entries = []
@@ -283,17 +194,19 @@ class MongoStore:
             if run.id in bodies
         ]
 
-    async def _compare_and_set(self, row: SessionRow) -> bool:
+    async def _compare_and_set(self, row: SessionRow, reports: list[Document]) -> bool:
         fields = {name: value for name, value in row._asdict().items() if value is not None and name != "key"}
         with reaching():
             if row.version > 1:
                 read = {"_id": row.key, "version": row.version - 1}
                 # A field without a value is left out, which keeps the session out of the partial indexes.
                 absent = {name: "" for name, value in row._asdict().items() if value is None}
-                update = {"$set": fields, "$unset": absent} if absent else {"$set": fields}
+                update: Document = {"$set": fields, "$unset": absent} if absent else {"$set": fields}
+                if reports:
+                    update["$push"] = {"reports": {"$each": reports}}
                 return (await self.db.sessions.update_one(read, update)).matched_count == 1
             try:
-                await self.db.sessions.insert_one({"_id": row.key, **fields})
+                await self.db.sessions.insert_one({"_id": row.key, **fields, "reports": reports})
             except DuplicateKeyError:
                 return False
             return True
@@ -365,6 +278,7 @@ class MongoStore:
 
     async def purge(self, session: Session) -> None:
         await self._drop_children(session.key)
+        await move_reports(self.db, {"_id": session.key})
         with reaching():
             await self.db.sessions.delete_one({"_id": session.key})
 

@@ -57,6 +57,7 @@ class RunState(Stored):
     turns: int = 0
     resumes: int = 0  # takeovers after its node stopped
     worked_ms: int = 0
+    interrupts: bool = False  # it was queued with INTERRUPT
     abort_requested: bool = False
     subagents: dict[str, str] = Field(default_factory=dict)  # the role of each that is still running
     pending_inputs: list[PendingInput] = Field(default_factory=list)
@@ -68,7 +69,6 @@ class RunState(Stored):
     message: str | None = None
     events_lost: bool = False  # its last event must be preceded by `resync`
     terminal_event_id: str | None = None
-    ending_audited: bool = False  # its `run_ended` row is stored under an id that a repeat would not match
 
     @property
     def ended(self) -> bool:
@@ -133,10 +133,12 @@ class Session(Stored):
     token: int = 0  # the fencing token of the newest claim
     head: str | None = None
     newest: str | None = None  # the last entry committed, on any branch
-    snapshot: str | None = None
-    files_changed_at: int | None = None  # None if it never had files
-    # After a navigate: the snapshot that was changed last, which is no longer the head's. "" is no files.
-    left_snapshot: str | None = None
+    snapshot: str | None = None  # the files at the head
+    snapshot_changed_at: int | None = None  # when somebody last edited those
+    # The files that were edited last, and when. A new session in the project inherits them. They are not the
+    # head's after a navigate.
+    last_changed_snapshot: str | None = None
+    files_changed_at: int | None = None
     active: RunState | None = None
     queue: list[RunState] = Field(default_factory=list)
     held_until: int | None = None  # after a failed snapshot, the queue waits for a caller until then
@@ -155,11 +157,6 @@ class Session(Stored):
         return self.active.id if self.active else None
 
     @property
-    def last_changed_snapshot(self) -> str | None:
-        """The files as they were at `files_changed_at`."""
-        return self.snapshot if self.left_snapshot is None else self.left_snapshot or None
-
-    @property
     def busy(self) -> bool:
         """Whether a new prompt would have to wait for another run."""
         return bool(self.active or (self.queue and not self.held_until))
@@ -176,7 +173,9 @@ class Session(Stored):
             if run.status == "RUNNING" or run.abort_requested:
                 return 0
             return run.waits_until or run.ready_at
-        return (self.held_until or self.queue[0].ready_at) if self.queue else None
+        if not self.queue:
+            return None
+        return self.held_until or (0 if self.queue[0].abort_requested else self.queue[0].ready_at)
 
     def open_run(self, run_id: str) -> RunState | None:
         """The run's state, if it is still in this document."""
@@ -209,6 +208,7 @@ class Entry(Stored):
     subagent_id: str | None = None
     created_at: int
     snapshot: str | None = None  # the files as they were here
+    snapshot_changed_at: int | None = None  # None if there are no files, and in the entries of format 1
     files: list[str] = Field(default_factory=list)  # the first 100 that changed
     message: Message | None = None
     compaction: Compaction | None = None

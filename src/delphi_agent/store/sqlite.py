@@ -29,7 +29,6 @@ class SqliteStore:
     """The Store in SQLite. Each commit is one transaction, or a part of one that several share."""
 
     name = "sqlite"
-    has_transactions = True
     id: str
 
     def __init__(self, path: Path) -> None:
@@ -126,6 +125,9 @@ class SqliteStore:
         if won and row and write.session:
             write.session.version = row.version
         return won
+
+    async def settle(self) -> None:
+        """Each commit has put all of its rows in place already."""
 
     async def _change(self, statement: str, *values: Any) -> int:
         """A write of its own. It runs in the thread, since what it deletes may be large."""

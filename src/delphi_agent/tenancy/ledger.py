@@ -7,7 +7,7 @@ as running totals.
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -36,6 +36,16 @@ class Account(NamedTuple):
 
     caller: Caller
     model: Model
+
+
+@dataclass
+class _Tally:
+    """This node's running totals for one day, tenant, user and model."""
+
+    totals: UsageRow  # all but the requests
+    # A commit borrows one of these rows to count its request in. If its outcome is unknown, so is the row's
+    # stored count, and the row is never used again.
+    request_rows: list[UsageRow]
 
 
 @dataclass
@@ -77,25 +87,28 @@ class Ledger:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._unsent_audit: dict[str, AuditRow] = {}  # by id
+        self._unsent_audit: list[AuditRow] = []
         self._unsent_usage: dict[str, UsageRow] = {}  # by tally
-        self._tallies: dict[tuple[str, str, str, str], UsageRow] = {}  # by date, tenant, user and model
+        self._tallies: dict[tuple[str, str, str, str], _Tally] = {}
         self._totals: dict[str, _DailyTotal] = {}
 
     def audit(self, caller: Caller, session_id: str | None, action: str, **details: Any) -> None:
-        self._keep([audit_row(caller, session_id, action, **details)])
+        if len(self._unsent_audit) < MOST_UNSENT:
+            self._unsent_audit.append(audit_row(caller, session_id, action, **details))
+        else:
+            metrics.AUDIT_ROWS_DROPPED.inc()
 
     def note_refusal(self, caller: Caller, session_id: str, reason: str, **details: Any) -> None:
         self.audit(caller, session_id, "refused", reason=reason, **details)
         metrics.REFUSALS.labels(reason).inc()
 
     def count_tool_call(self, account: Account) -> None:
-        self._add(self._tally(account), {"tool_calls": 1})
+        self._add(account, {"tool_calls": 1})
 
     def spend(self, account: Account, usage: Usage) -> None:
         counts = {name: min(count, MOST_TOKENS) for name, count in vars(usage).items() if count > 0}
         usage, prices = Usage(**counts), account.model.prices
-        self._add(self._tally(account), {**counts, "cost": prices.cost(usage)} if prices else counts)
+        self._add(account, {**counts, "cost": prices.cost(usage)} if prices else counts)
         if total := self._totals.get(account.caller.tenant):
             total.tokens += usage.total
 
@@ -113,28 +126,28 @@ class Ledger:
 
     async def commit(self, write: Write, request_by: Account | None = None) -> bool:
         """`Store.commit`, with all unsent rows added. If the session is stored, it counts one request."""
-        self._keep(write.audit)
-        audit, self._unsent_audit = self._unsent_audit, {}
+        audit, self._unsent_audit = self._unsent_audit, []
         usage, self._unsent_usage = self._unsent_usage, {}
-        write.audit, write.usage = list(audit.values()), list(usage.values())
+        write.audit, write.usage = audit, list(usage.values())
         tally = self._tally(request_by) if request_by else None
         if tally:
-            write.usage_if_stored = [tally.model_copy(update={"requests": tally.requests + 1})]
+            counted = tally.request_rows.pop() if tally.request_rows else _new_request_row(tally.totals)
+            write.usage_if_stored = [counted.model_copy(update={"requests": counted.requests + 1})]
         try:
             stored = await self._store.commit(write)
         except BaseException:
-            self._unsent_audit = audit | self._unsent_audit
+            self._unsent_audit = audit + self._unsent_audit
             self._unsent_usage = usage | self._unsent_usage
             raise
-        if stored and not self._store.has_transactions:  # it may have failed to write these after the session
-            self._keep(write.audit_if_stored)
-        if stored and tally:
-            self._add(tally, {"requests": 1})
+        if tally:
+            tally.request_rows.append(write.usage_if_stored[0] if stored else counted)
         return stored
 
     async def flush(self) -> None:
+        """Makes the store's reports show all that this node knows."""
         if self._unsent_audit or self._unsent_usage:
             await self.commit(Write())
+        await self._store.settle()
 
     async def tick(self) -> None:
         """Sends the rows that no commit has taken along, and forgets what is no longer needed."""
@@ -146,22 +159,22 @@ class Ledger:
         for key in list(islice(self._tallies, max(0, len(self._tallies) - MOST_TALLIES))):
             del self._tallies[key]
 
-    def _keep(self, rows: Iterable[AuditRow]) -> None:
-        for row in rows:
-            if len(self._unsent_audit) < MOST_UNSENT:
-                self._unsent_audit[row.id] = row
-            else:
-                metrics.AUDIT_ROWS_DROPPED.inc()
-
-    def _tally(self, account: Account) -> UsageRow:
+    def _tally(self, account: Account) -> _Tally:
         caller, model = account
         key = date, tenant, user, name = today(), caller.tenant, caller.user, f"{model.provider}/{model.id}"
         if key not in self._tallies:
             row = UsageRow(tenant=tenant, date=date, user_id=user, model=name, tally=new_id("tally"))
-            self._tallies[key] = row
+            self._tallies[key] = _Tally(row, [row.model_copy()])
         return self._tallies[key]
 
-    def _add(self, tally: UsageRow, counts: Mapping[str, float]) -> None:
+    def _add(self, account: Account, counts: Mapping[str, float]) -> None:
+        row = self._tally(account).totals
         for name, count in counts.items():
-            setattr(tally, name, getattr(tally, name) + count)
-        self._unsent_usage[tally.tally] = tally
+            setattr(row, name, getattr(row, name) + count)
+        self._unsent_usage[row.tally] = row
+
+
+def _new_request_row(like: UsageRow) -> UsageRow:
+    return UsageRow(
+        tenant=like.tenant, date=like.date, user_id=like.user_id, model=like.model, tally=new_id("tally")
+    )

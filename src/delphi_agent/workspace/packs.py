@@ -36,6 +36,7 @@ from delphi_agent.workspace.tree import (
     Snapshot,
     Tree,
     differences,
+    is_edit,
     shown,
 )
 
@@ -171,7 +172,9 @@ class SnapshotWriter:
         tree = self._write_index(entries) if entries else Tree()
         # A folder's time moves with what is in it, which is not worth a mention of its own.
         notable = [path for path in changed if not _same_folder(old.get(path), entries.get(path))]
-        return tree, Snapshot(tree.id, [shown(path) for path in heapq.nsmallest(100, notable or changed)])
+        first = [shown(path) for path in heapq.nsmallest(100, notable or changed)]
+        edited = any(is_edit(path, old.get(path), entries.get(path)) for path in notable)
+        return tree, Snapshot(tree.id, first, edited)
 
     @cached_property
     def _known(self) -> dict[str, Chunk]:

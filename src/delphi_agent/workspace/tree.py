@@ -51,6 +51,7 @@ class Layer(NamedTuple):
 class Snapshot(NamedTuple):
     id: str | None  # None is the empty workspace
     changed: list[str]  # the first 100 changed paths
+    edited: bool = False  # whether more has changed than times and caches
 
 
 class FileInfo(Record):
@@ -166,6 +167,19 @@ def size_of(entries: Entries) -> int:
 
 def differences(old: Entries, new: Entries) -> list[str]:
     return [path for path, entry in new.items() if old.get(path) != entry] + list(old.keys() - new.keys())
+
+
+def is_edit(path: str, old: FileEntry | None, new: FileEntry | None) -> bool:
+    """False for what merely looking at files leaves behind: `git status` rewrites its index, for example."""
+    names = path.split("/")
+    if names[-2:] == [".git", "index"] or "__pycache__" in names:
+        return False
+    return not old or not new or _content(old) != _content(new)
+
+
+def _content(entry: FileEntry) -> object:
+    blocks = [(chunk.position, chunk.digest) for chunk in entry.chunks]
+    return entry.kind, entry.mode, entry.size, entry.target, blocks
 
 
 def add_folders(entries: Entries, path: str, budget: Budget) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from delphi_agent.data import new_id, now_ms
-from delphi_agent.errors import BadRequest, Conflict, TooLarge
+from delphi_agent.errors import BadRequest, Conflict, NotFound, TooLarge
 from delphi_agent.protocol.requests import NewSession
 from delphi_agent.protocol.views import EntryView, SessionView
 from delphi_agent.runtime.commands.run_input import options_of
@@ -63,7 +63,7 @@ class Changes:
         limit = (await self.tenants.get(caller.tenant)).quota.workspace_limit
 
         def add_entry(update: Update) -> Entry:
-            transitions.change_files(update.session, snapshot.id, now_ms())
+            transitions.change_files(update.session, snapshot, now_ms())
             update.session.state = "ready"
             update.audit(caller, action, files=[path[:256] for path in snapshot.changed])
             return update.append(type="files", files=snapshot.changed)
@@ -73,7 +73,7 @@ class Changes:
                 await self._join_project(lease, project)
             try:
                 snapshot = await change(lease.session.key, lease.session.snapshot, limit)
-            except (BadRequest, Conflict, TooLarge) as error:
+            except (BadRequest, Conflict, NotFound, TooLarge) as error:
                 self.ledger.note_refusal(caller, session_id, error.code.upper(), change=action)
                 raise
             return entry_view(await lease.commit(add_entry))

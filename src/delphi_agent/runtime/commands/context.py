@@ -18,7 +18,8 @@ from delphi_agent.tenancy.tenants import TenantConfig
 
 REMEMBERED_COMMANDS = 50
 
-# What a command answers: the data of its `ack`, or the `runId` and `cursor` from which it streams.
+# What a command answers, in a form that can be stored for a repeat. Usually it is the data of its `ack`. The
+# `respond` that lets a run go on streams that run instead, and has its `runId` and the log's `cursor`.
 Outcome = dict[str, Any]
 
 

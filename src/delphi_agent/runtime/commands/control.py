@@ -40,14 +40,15 @@ class Control:
 
         def abort(update: Update) -> Outcome:
             session = update.session
+            run_id = args.run_id or transitions.run_to_abort(session)
             outcome: Outcome
             if args.steer_id:
                 outcome = {
                     "applied": transitions.withdraw_steer(session, args.steer_id),
                     "steerId": args.steer_id,
                 }
-            elif transitions.abort(session, args.run_id, now_ms()):
-                outcome = {"applied": True, "runId": args.run_id or session.active_id}
+            elif transitions.abort(session, run_id, now_ms()):
+                outcome = {"applied": True, "runId": run_id}
             else:
                 outcome = {"applied": False, "runId": None}
             context.audit_command(update, "abort", **outcome)

@@ -9,6 +9,7 @@ from delphi_agent.store.records import Entry, Session
 from delphi_agent.workspace.workspaces import Workspaces
 
 COPIED_AT_ONCE = 1 << 20  # bytes of entries
+LONG_AGO = 1
 
 
 async def copy_path(
@@ -21,14 +22,10 @@ async def copy_path(
 ) -> None:
     """Copies the entries from the root to `target`. The last commit makes the fork ready."""
     snapshot = target.snapshot if target else source.snapshot
-    files_changed_at = source.files_changed_at
     snapshots = {snapshot}
     page: list[Entry] = []
     size = 0
     async for entry in walk(store, source.key, target.id if target else None):
-        if files_changed_at and entry.snapshot == snapshot != source.last_changed_snapshot:
-            # Older files keep their own age, or the fork would roll its project back to them.
-            files_changed_at = min(files_changed_at, entry.created_at)
         entry.previous_id = entry.parent_id
         snapshots.add(entry.snapshot)
         page.append(entry)
@@ -42,9 +39,16 @@ async def copy_path(
     def finish(update: Update) -> None:
         session = update.session
         update.entries.extend(page)
-        transitions.copy_files(session, snapshot, files_changed_at if snapshot else None)
+        transitions.copy_files(session, snapshot, _age_of_files(source, target))
         session.head = session.newest = target.id if target else None
         session.options = source.options.model_copy(update={"name": name or source.options.name})
         session.project_key, session.forked_from, session.state = source.project_key, source.id, "ready"
 
     await fork.commit(finish)
+
+
+def _age_of_files(source: Session, target: Entry | None) -> int | None:
+    """When the fork's files were edited. Were older ones dated now, they would roll the project back."""
+    if not target or target.snapshot == source.last_changed_snapshot:
+        return source.files_changed_at
+    return target.snapshot_changed_at or (LONG_AGO if target.snapshot else None)

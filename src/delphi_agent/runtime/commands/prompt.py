@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from delphi_agent.data import now_ms
 from delphi_agent.errors import BadRequest, Rejected, Unavailable
+from delphi_agent.protocol.requests import QueueMode
 from delphi_agent.runtime.commands.context import CommandContext
 from delphi_agent.runtime.commands.idempotency import Receipts
 from delphi_agent.runtime.commands.queue_modes import BUSY, QueueModes, answer_without_run
@@ -28,6 +29,8 @@ from delphi_agent.tenancy.quotas import Quotas
 
 # How long to wait for a lease when the store shows no run: it is being claimed or freed, or it is a lock.
 BUSY_TIMEOUT_SECONDS = 1.5
+# A prompt that may be queued waits far less. Waiting prompts race for the lease, but queued ones keep order.
+QUEUE_TIMEOUT_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,10 @@ class Prompts:
         waited = 0.0  # pauses are added up, not timed, so that a slow store does not make a session look busy
         line_served = False
         while True:
-            out_of_patience = waited > BUSY_TIMEOUT_SECONDS
-            match await self._attempt(context, out_of_patience):
+            match await self._attempt(context, waited):
                 case "changed":
                     pass
-                case "busy" if out_of_patience:
+                case "busy" if waited > BUSY_TIMEOUT_SECONDS:
                     raise Rejected("SESSION_BUSY", BUSY)
                 case "busy":
                     await asyncio.sleep(RETRY_SECONDS)
@@ -68,10 +70,10 @@ class Prompts:
                 case stream:
                     return stream
 
-    async def _attempt(self, context: CommandContext, out_of_patience: bool) -> Stream | Refusal:
+    async def _attempt(self, context: CommandContext, waited: float) -> Stream | Refusal:
         session = await self.sessions.load(context.caller.tenant, context.session_id)
         if session and session.state == "ready":
-            return await self._in_existing_session(context, session, out_of_patience)
+            return await self._in_existing_session(context, session, waited)
         if context.request.command:
             raise NoSession(context.session_id)
         if session:  # it is being made or removed
@@ -79,7 +81,7 @@ class Prompts:
         return await self._in_new_session(context)
 
     async def _in_existing_session(
-        self, context: CommandContext, session: Session, out_of_patience: bool
+        self, context: CommandContext, session: Session, waited: float
     ) -> Stream | Refusal:
         await self.sessions.check_access(context.caller, session)
         if context.keyed and (earlier := await self._earlier_answer(context, session)):
@@ -88,7 +90,7 @@ class Prompts:
         if not (session.busy and mode == "STEER"):
             self.scheduler.refuse_if_draining()
         input = context.input = context.input or await self.inputs.prepare(context, session)
-        if session.busy or out_of_patience or (session.compacting and mode == "INTERRUPT"):
+        if session.busy or _has_waited_enough(mode, session, waited):
             return await self.queue_modes.apply(context, session, input) or "changed"
         if not input.message and not await self._can_continue(session):
             raise BadRequest(
@@ -134,3 +136,10 @@ class Prompts:
         if session.open_run(context.id) or await find_run(self.store, session.tenant, context.id):
             return context.follow(session, context.id, 0)
         return None
+
+
+def _has_waited_enough(mode: QueueMode, session: Session, waited: float) -> bool:
+    """Whether to treat a session without a run as busy, because somebody still holds its lease."""
+    if mode in ("REJECT", "DROP"):
+        return waited > BUSY_TIMEOUT_SECONDS
+    return waited > QUEUE_TIMEOUT_SECONDS or session.compacting is not None

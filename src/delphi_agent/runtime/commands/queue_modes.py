@@ -41,7 +41,8 @@ class QueueModes:
             raise Rejected("SESSION_BUSY", BUSY)
         if mode == "DROP" or (mode == "STEER" and not input.message):
             return await self._drop(context, session)
-        if mode == "STEER" and input.message and session.busy:  # behind a mere lock it becomes a run
+        # During an upload or a compaction there is no run to steer, so the prompt is queued as one.
+        if mode == "STEER" and input.message and session.busy:
             update = Update(session)
             outcome = add_steer(context, update, input.message)
             context.remember(session, outcome)

@@ -62,8 +62,8 @@ class Publisher:
 class LogWriter:
     """Keeps the events of one lease in order until the publisher has appended them."""
 
-    def __init__(self, publisher: Publisher, lease: Lease) -> None:
-        self.publisher, self.lease = publisher, lease
+    def __init__(self, publisher: Publisher, grant: Lease) -> None:
+        self.publisher, self.grant = publisher, grant
         self.cut_off = False  # an append failed; nothing more is sent until `resume`
         self._unsent: list[Draft] = []
         self._sending = False
@@ -78,9 +78,9 @@ class LogWriter:
 
     def take(self) -> tuple[Lease, list[Draft]]:
         if self.cut_off:
-            return self.lease, []
+            return self.grant, []
         drafts, self._unsent, self._sending = self._unsent, [], True
-        return self.lease, drafts
+        return self.grant, drafts
 
     def sent(self, ok: bool, drafts: list[Draft]) -> None:
         self._sending = False
@@ -90,9 +90,9 @@ class LogWriter:
         if self._drained and (self.cut_off or not self._unsent):
             self._drained.set()
 
-    def resume(self, lease: Lease, envelope: bytes) -> None:
+    def resume(self, grant: Lease, envelope: bytes) -> None:
         """Goes on under a new lease, and tells readers that they may have missed something."""
-        self.lease, self.cut_off = lease, False
+        self.grant, self.cut_off = grant, False
         self._unsent.insert(0, draft(envelope, Resync()))
         self.publisher.send(self)
 

@@ -101,11 +101,13 @@ class Follower:
         self._cursor = cursor  # the last event taken from the log
         self._midway = midway or run_id is None
         self._ready = list(opening)
-        self._behind = self._ask_store = not live  # whether the log, and then the store, must be read
+        self._behind = not live  # the log may have events that were not pushed here, so it must be read
+        self._ask_store = not live  # the log may lack the run's ending, so the store must be asked
         self._from_start = run_id is None and not cursor  # the caller expects all of the session's events
         self._gap_at = 0  # the cursor at which `resync` was last given
         self._asked = False  # whether the caller has been given `input_required`
-        self._quiet = self._silent = 0  # seconds since the log moved, and since the caller got anything
+        self._quiet = 0  # seconds since the log moved
+        self._silent = 0  # seconds since the caller got anything
         self._waiter: asyncio.Future[None] | None = None
         self._closed = False
         readers.add(self)

@@ -2,7 +2,7 @@
 
 import time
 
-from delphi_agent.agent.tokens import estimate
+from delphi_agent.agent.tokens import estimate, overhead
 from delphi_agent.agent.turn import Stop
 from delphi_agent.errors import Rejected
 from delphi_agent.llm.messages import Usage
@@ -79,6 +79,10 @@ def _usage_of(request: Request, reply: Reply, whole: bool) -> Usage:
     usage = reply.usage
     if not (whole and usage.total) and (message := reply.message()).content:
         usage = usage.model_copy()
-        usage.input_tokens = usage.input_tokens or sum(map(estimate, request.messages))
+        usage.input_tokens = usage.input_tokens or _estimate_input(request)
         usage.output_tokens = max(usage.output_tokens, estimate(message))
     return usage
+
+
+def _estimate_input(request: Request) -> int:
+    return overhead(request.system, request.tools) + sum(map(estimate, request.messages))

@@ -72,7 +72,7 @@ class Recorder:
             if step.role == "assistant" and not self._subagent_id:
                 transitions.note_reply(run, step)
         if snapshot:
-            transitions.change_files(session, snapshot.id, now_ms())
+            transitions.change_files(session, snapshot, now_ms())
             fields["files"] = snapshot.changed
         if self._subagent_id:
             return update.add_aside(self.branch.head, subagent_id=self._subagent_id, **fields)

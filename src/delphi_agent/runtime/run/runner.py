@@ -160,7 +160,8 @@ class Runner:
             session, run, now = update.session, self._state, now_ms()
             self._progress.save(run)
             self._add_last_files(update, snapshot, now)
-            if not failure and not transitions.may_close(session, to_wait=bool(requests)):
+            may_close = transitions.may_wait if requests else transitions.may_complete
+            if not failure and not may_close(session):
                 return update.entries, None
             if failure:
                 transitions.fail(session, run, failure, now)
@@ -217,7 +218,7 @@ class Runner:
         """Adds an entry for what background processes and subagents changed after the last one."""
         session = update.session
         if snapshot:
-            transitions.change_files(session, snapshot.id, now)
+            transitions.change_files(session, snapshot, now)
         if self._agents and session.head and session.snapshot != self._agents.recorder.branch.snapshot:
             update.append(type="files", run_id=session.active_id, files=snapshot.changed if snapshot else [])
 

@@ -27,7 +27,7 @@ class Deletions:
 
     async def purge(self, session: Session) -> bool:
         """False if somebody else holds the session."""
-        lease = await self.leases.claim_as_lock(await self.outbox.emptied(session), session.user_id)
+        lease = await self.leases.claim_as_lock(await self.outbox.send_and_clear(session), session.user_id)
         if not isinstance(lease, SessionLease):
             return False
         async with lease:

@@ -84,5 +84,5 @@ class Locks:
         else:
             session = new_session(caller, session_id)
             session.state = "creating"
-        lease = await self.leases.claim_as_lock(await self.outbox.emptied(session), caller.user)
+        lease = await self.leases.claim_as_lock(await self.outbox.send_and_clear(session), caller.user)
         return lease if isinstance(lease, SessionLease) else None

@@ -27,7 +27,7 @@ class Outbox:
                 event_id = await self._coordinator.finish(session.lease_name, session.key, run.id, drafts)
                 run.terminal_event_id = format_id(event_id)
 
-    async def emptied(self, session: Session) -> Update:
+    async def send_and_clear(self, session: Session) -> Update:
         """Sends the last events, and returns the update that empties the outbox. A claim builds on that."""
         await self.send(session)
         update = Update(session)

@@ -36,7 +36,8 @@ log = logging.getLogger(__name__)
 # A live holder whose lease has vanished with Redis's data gets this long to take it again.
 GRACE_SECONDS = 0.75
 
-Outcome = Literal[
+# Where `advance` has left a session.
+Standing = Literal[
     "started",
     "working",  # the store says that a node is at work on the session
     "full",  # its run waits in line
@@ -86,7 +87,7 @@ class Scheduler:
     def advance_soon(self, name: str) -> None:
         self._background.spawn(self.advance(name))
 
-    async def advance(self, name: str, dead_token: int | None = None) -> Outcome:
+    async def advance(self, name: str, dead_token: int | None = None) -> Standing:
         """Does what is due for the session with this lease name. After a failure the sweep tries again.
 
         A session at work is taken over only if it still has `dead_token`.
@@ -106,7 +107,7 @@ class Scheduler:
         self.backoff.note_success(name)
         return outcome
 
-    async def _take_step(self, name: str, dead_token: int | None) -> Outcome | Literal["again"]:
+    async def _take_step(self, name: str, dead_token: int | None) -> Standing | Literal["again"]:
         if not (session := await self._sessions.load(*split_lease_name(name))):
             return "nothing"
         match transitions.next_step(session, now := now_ms()):
@@ -120,7 +121,7 @@ class Scheduler:
             case "send_endings":
                 if (lease := self._leases.held.get(name)) and not lease.claimed:
                     return "nothing"  # a claim is under way here, and it empties the outbox in its own commit
-                stored = await self._sessions.try_commit(await self._outbox.emptied(session))
+                stored = await self._sessions.try_commit(await self._outbox.send_and_clear(session))
                 return "nothing" if stored and session.wake_at is None else "again"
             case "working" if session.token != dead_token:
                 return "working"
@@ -130,7 +131,7 @@ class Scheduler:
                 return await self._start_next(session)
         return "nothing"
 
-    async def _start_next(self, session: Session) -> Outcome | Literal["again"]:
+    async def _start_next(self, session: Session) -> Standing | Literal["again"]:
         state, name = session.active or session.queue[0], session.lease_name
         only_has_to_end = state.abort_requested and state.status != "RUNNING"
         if self.draining and not only_has_to_end:
@@ -151,7 +152,7 @@ class Scheduler:
                 return "nothing"
         return "started"
 
-    async def _give_up_compaction(self, session: Session) -> Outcome | Literal["again"]:
+    async def _give_up_compaction(self, session: Session) -> Standing | Literal["again"]:
         """Any claim clears the mark of a compaction whose node has died."""
         lease = await self._leases.claim_as_lock(Update(session), session.user_id)
         if not isinstance(lease, SessionLease):

@@ -13,7 +13,7 @@ from delphi_agent.runtime.run.runner import Claim
 from delphi_agent.runtime.scheduling.outbox import Outbox
 from delphi_agent.runtime.sessions import transitions
 from delphi_agent.runtime.sessions.lease import NO_LIMIT, Leases, Refusal, SessionLease
-from delphi_agent.runtime.sessions.update import Update, run_started_row
+from delphi_agent.runtime.sessions.update import Update
 from delphi_agent.store.records import Run, RunInput, RunState, Session
 from delphi_agent.telemetry import metrics
 from delphi_agent.tenancy.identity import Caller
@@ -22,7 +22,9 @@ from delphi_agent.tenancy.tenants import TenantConfig, Tenants
 
 # An ending stays in the outbox this long, so that a prompt which follows at once clears it in its own commit.
 SETTLE_SECONDS = 0.05
-FRESH_MS = 1000
+# The log remembers for a while that it has a run's last event. A node that was frozen for longer than this
+# since its commit might send the event a second time, so it leaves that to the scheduler, which reads anew.
+SEND_ENDING_TIMEOUT_MS = 1000
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Starter:
     async def claim(self, session: Session, run: Run) -> Claim | Refusal:
         """For a run that is new, queued, answered, or left by a node that stopped."""
         tenant, input = await self.tenants.get(session.tenant), run.input or RunInput()
-        update = await self.outbox.emptied(session)
+        update = await self.outbox.send_and_clear(session)
         state = session.open_run(run.id)
         if not state:
             state, update.new_runs = run.state.model_copy(), [run]
@@ -63,20 +65,18 @@ class Starter:
         session = update.session
         for message in transitions.activate(session, run, input, self.node_id, now_ms()):
             update.append(type="message", run_id=run.id, message=message)
-        update.audit_rows.append(run_started_row(session, run))
+        update.audit_run(run, "run_started", nodeId=self.node_id)
         # If its agent or model is gone from the settings, the run will fail and say so.
         with suppress(BadRequest):
             model = tenant.agent_for(session.options).model
             update.request_by = Account(Caller(session.tenant, run.user_id), model)
 
     def _resume(self, update: Update, run: RunState) -> None:
-        caller = Caller(update.session.tenant, run.user_id)
-        if run.status == "RUNNING":  # its node may have died before it had stored this row
-            update.audit_rows.append(run_started_row(update.session, run))
         expired = transitions.resume(run, self.node_id)
-        update.audit(caller, "run_resumed", runId=run.id, nodeId=self.node_id)
+        if not run.abort_requested:  # otherwise it is resumed only to be ended
+            update.audit_run(run, "run_resumed", nodeId=self.node_id)
         for request in expired:
-            update.audit(caller, "input_expired", runId=run.id, toolName=request.tool_name)
+            update.audit_run(run, "input_expired", toolName=request.tool_name)
 
     async def run_to_end(self, claim: Claim) -> bool:
         """Runs it, and frees the lease. False if the run is left for another node to resume."""
@@ -96,8 +96,7 @@ class Starter:
 
     async def _send_ending(self, lease: SessionLease) -> None:
         session = lease.session
-        # After a long pause another node may have sent the ending, and Redis may have forgotten that since.
-        if now_ms() - session.updated_at > FRESH_MS:
+        if now_ms() - session.updated_at > SEND_ENDING_TIMEOUT_MS:
             return
         with suppress(Unavailable):  # the sweep sends it when the coordinator is back
             if session.queue and not session.held_until:

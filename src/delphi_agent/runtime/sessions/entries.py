@@ -26,6 +26,7 @@ def add_entry(session: Session, parent_id: str | None, **fields: Any) -> Entry:
         previous_id=session.newest,
         created_at=now,
         snapshot=session.snapshot,
+        snapshot_changed_at=session.snapshot_changed_at,
         **fields,
     )
     session.newest = entry.id

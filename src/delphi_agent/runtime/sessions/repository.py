@@ -6,7 +6,7 @@ from delphi_agent.data import new_id, now_ms
 from delphi_agent.errors import NotFound
 from delphi_agent.protocol.requests import check_session_id
 from delphi_agent.runtime.sessions import transitions
-from delphi_agent.runtime.sessions.update import Change, Update, run_ended_row
+from delphi_agent.runtime.sessions.update import Change, Update
 from delphi_agent.store.base import Store, Write
 from delphi_agent.store.records import Session
 from delphi_agent.telemetry import metrics
@@ -80,17 +80,15 @@ class Sessions:
 
     async def try_commit(self, update: Update) -> bool:
         """One compare-and-set. A caller that loses it must read the session again, and decide anew."""
-        session, ended = update.session, update.newly_ended()
+        ended = update.newly_ended()
+        for run in ended:
+            update.audit_run(run, "run_ended", status=run.status, failureType=run.failure_type)
         write = Write(
-            session,
+            update.session,
             update.entries,
             update.new_runs,
             update.ended_runs,
-            # The node that ended these runs may have died before it had stored their audit rows.
-            audit=[
-                run_ended_row(session, run.state) for run in update.ended_runs if not run.state.ending_audited
-            ],
-            audit_if_stored=[*update.audit_rows, *(run_ended_row(session, run) for run in ended)],
+            audit_if_stored=update.audit_rows,
         )
         if not await self._ledger.commit(write, update.request_by):
             return False

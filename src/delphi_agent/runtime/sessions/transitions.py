@@ -15,6 +15,7 @@ from delphi_agent.errors import BadRequest, Conflict, Rejected, TooLarge
 from delphi_agent.llm.messages import AssistantMessage, UserMessage
 from delphi_agent.protocol.runs import Answer, PendingInput, SubagentState
 from delphi_agent.store.records import Compacting, Entry, Options, RunInput, RunState, Session, Steer
+from delphi_agent.workspace.tree import Snapshot
 
 MOST_QUEUED = 20
 MOST_STEERS = 100
@@ -47,7 +48,7 @@ def next_step(session: Session, now: int) -> NextStep:
 
 
 def accept(session: Session, run_id: str, user_id: str, now: int) -> RunState:
-    """A new run. It joins the session through `enqueue` or `activate`."""
+    """A new run, which is stored only once it has joined the session through `enqueue` or `activate`."""
     return RunState(
         id=run_id, user_id=user_id, status="ACCEPTED", created_at=now, ready_at=now, order=session.version
     )
@@ -56,11 +57,17 @@ def accept(session: Session, run_id: str, user_id: str, now: int) -> RunState:
 def enqueue(session: Session, run: RunState, interrupt: bool) -> None:
     if len(session.queue) >= MOST_QUEUED:
         raise Rejected("QUEUE_FULL", f"{MOST_QUEUED} runs are waiting in this session already.")
-    run.status = "QUEUED"
-    session.queue.insert(0 if interrupt else len(session.queue), run)
-    session.held_until = None
-    if interrupt and (work := session.active or session.compacting):
-        work.abort_requested = True
+    run.status, run.interrupts, session.held_until = "QUEUED", interrupt, None
+    if not interrupt:
+        session.queue.append(run)
+        return
+    # An earlier interrupt that has not started yet is treated as if it had: its prompt is stored first, and
+    # it is stopped. So the newest one has the last word.
+    earlier = [queued for queued in session.queue if queued.interrupts]
+    session.queue.insert(len(earlier), run)
+    for work in (session.active, session.compacting, *earlier):
+        if work:
+            work.abort_requested = True
 
 
 def activate(session: Session, run: RunState, input: RunInput, node_id: str, now: int) -> list[UserMessage]:
@@ -119,22 +126,23 @@ def note_subagent(run: RunState, subagent: SubagentState) -> None:
         run.subagents.pop(subagent.subagent_id, None)
 
 
-def change_files(session: Session, snapshot: str | None, now: int) -> None:
-    if snapshot != session.snapshot:
-        session.snapshot, session.left_snapshot = snapshot, None
-        # Copied files are dated just before their source (see `copy_files`), and a change must pass that.
-        session.files_changed_at = max(now, (session.files_changed_at or 0) + 2)
+def change_files(session: Session, snapshot: Snapshot, now: int) -> None:
+    session.snapshot = snapshot.id
+    if snapshot.edited:
+        now = max(now, (session.files_changed_at or 0) + 1)  # another node's clock may be ahead
+        session.last_changed_snapshot = snapshot.id
+        session.files_changed_at = session.snapshot_changed_at = now
 
 
 def copy_files(session: Session, snapshot: str | None, changed_at: int | None) -> None:
-    """Gives a new session another's files. The source stays the one that changed them last."""
-    session.snapshot, session.files_changed_at = snapshot, changed_at and changed_at - 1
+    """Gives a new session another's files. They keep their age, since copying them is no edit."""
+    session.snapshot = session.last_changed_snapshot = snapshot
+    session.files_changed_at = session.snapshot_changed_at = changed_at
 
 
 def move_head(session: Session, target: Entry, now: int) -> None:
-    """Looking at older files is no change to them, so the session's project keeps the newer ones."""
-    session.left_snapshot = session.last_changed_snapshot or ""
-    session.head, session.snapshot, session.updated_at = target.id, target.snapshot, now
+    session.head, session.updated_at = target.id, now
+    session.snapshot, session.snapshot_changed_at = target.snapshot, target.snapshot_changed_at
 
 
 def start_compacting(session: Session, node_id: str) -> None:
@@ -211,13 +219,20 @@ def aborted() -> Stop:
     return Stop("ABORTED", "The run was aborted.")
 
 
+def run_to_abort(session: Session) -> str | None:
+    """The run that an abort without an id means: the active one, or else the one that is about to start."""
+    if session.active or session.compacting:
+        return session.active_id
+    return next((run.id for run in session.queue if not run.abort_requested), None)
+
+
 def abort(session: Session, run_id: str | None, now: int) -> bool:
-    """Ends a queued run, or asks the active run or a compaction to stop. False if there is no such work."""
+    """Ends a queued run, or asks the active run to stop. No id means a compaction. False if there is none."""
     if queued := next((run for run in session.queue if run.id == run_id), None):
         fail(session, queued, aborted(), now)
         return True
     work = session.active or session.compacting
-    if not work or (run_id and run_id != session.active_id):
+    if not work or run_id != session.active_id:
         return False
     work.abort_requested = True
     return True
@@ -228,9 +243,14 @@ def abort_requested(session: Session) -> bool:
     return bool(work and work.abort_requested)
 
 
-def may_close(session: Session, to_wait: bool) -> bool:
-    """Whether the active run may complete or wait now. An abort or a steer may have just come in."""
-    return not abort_requested(session) and (to_wait or not session.steers)
+def may_wait(session: Session) -> bool:
+    """An abort may have come in since the run's last step."""
+    return not abort_requested(session)
+
+
+def may_complete(session: Session) -> bool:
+    """An abort or a steer may have come in since the run's last step."""
+    return not abort_requested(session) and not session.steers
 
 
 def complete(session: Session, run: RunState, final_text: str, output: Any, now: int) -> None:

@@ -36,28 +36,12 @@ class Update:
     def audit(self, caller: Caller, action: str, **details: Any) -> None:
         self.audit_rows.append(audit_row(caller, self.session.id, action, **details))
 
+    def audit_run(self, run: RunState, action: str, **details: Any) -> None:
+        self.audit(Caller(self.session.tenant, run.user_id), action, runId=run.id, **details)
+
     def newly_ended(self) -> list[RunState]:
         return [run for run in self.session.outbox if run.id not in self._ended_before]
 
 
 # A change may be called again, on a newer session, so it must have no effect outside the Update.
 Change = Callable[[Update], T]
-
-
-# A run's start and end have audit rows with fixed ids. A node that finds the work of a crashed one writes
-# them again, and the store keeps each once.
-
-
-def run_started_row(session: Session, run: RunState) -> AuditRow:
-    row = audit_row(
-        Caller(session.tenant, run.user_id), session.id, "run_started", runId=run.id, nodeId=run.node_id
-    )
-    row.id, row.timestamp = f"audit_{run.id.removeprefix('run_')}", run.started_at or row.timestamp
-    return row
-
-
-def run_ended_row(session: Session, run: RunState) -> AuditRow:
-    details = {"runId": run.id, "status": run.status, "failureType": run.failure_type}
-    row = audit_row(Caller(session.tenant, run.user_id), session.id, "run_ended", **details)
-    row.id, row.timestamp = f"audit_{run.id.removeprefix('run_')}e", run.ended_at or row.timestamp
-    return row

@@ -17,7 +17,8 @@ from delphi_agent.errors import Unavailable
 from delphi_agent.store.formats import FORMAT
 from delphi_agent.store.migrations import migrations_after
 from delphi_agent.store.migrations.tools import Document, MongoDatabase
-from delphi_agent.store.mongodb import MongoStore, reaching, translating
+from delphi_agent.store.mongodb import MongoStore
+from delphi_agent.store.mongodb_calls import reaching, translating
 from delphi_agent.tasks import cancel_all
 
 log = logging.getLogger(__name__)

@@ -14,10 +14,15 @@ Entries = Callable[[str, int], AsyncGenerator[Document]]
 # Given a session, the bodies of its user's most recent sessions in its project.
 Neighbours = Callable[[Document], AsyncIterator[str]]
 
+# Given a session and a time, the bodies of its tenant's audit rows since then.
+AuditSince = Callable[[Document, int], AsyncIterator[str]]
+
 NEIGHBOURS = 20
 
 
-async def convert_session(session: Document, entries: Entries, neighbours: Neighbours) -> Document:
+async def convert_session(
+    session: Document, entries: Entries, neighbours: Neighbours, audit_since: AuditSince
+) -> Document:
     """Changes a session's document, and returns the columns that change with it."""
     # Format 1 did not tell a half-made session from a deleted one. The sweep purges both.
     session["state"] = "deleted" if session.pop("deleted") else "ready"
@@ -26,9 +31,10 @@ async def convert_session(session: Document, entries: Entries, neighbours: Neigh
     session["steers"] = [_steer(session, place, message) for place, message in enumerate(session["steers"])]
     for run in filter(None, [session["active"], *session["queue"], *session["outbox"]]):
         convert_run_state(run)
-    for run in session["outbox"]:
-        run["endingAudited"] = True
-    session["filesChangedAt"] = await _files_changed_at(session, entries, neighbours)
+    await _order_queue(session, audit_since)
+    changed_at = await _files_changed_at(session, entries, neighbours)
+    session["filesChangedAt"] = session["snapshotChangedAt"] = changed_at
+    session["lastChangedSnapshot"] = session["snapshot"]
     return {
         "state": session["state"],
         "wake_at": _wake_at(session),
@@ -41,13 +47,27 @@ def convert_run_state(run: Document) -> None:
     run["order"], run["readyAt"] = 1, run["createdAt"]
 
 
+async def _order_queue(session: Document, audit_since: AuditSince) -> None:
+    """Places each queued run among the pending steers. Only the audit log says when those were sent."""
+    steers, queue = session["steers"], session["queue"]
+    steered_at = []
+    if steers and queue:
+        async for body in audit_since(session, min(run["createdAt"] for run in queue)):
+            row = parse(body)
+            if row["sessionId"] == session["id"] and row["details"].get("command") == "steer":
+                steered_at.append(row["timestamp"])
+    for run in queue:
+        newer = sum(at > run["createdAt"] for at in steered_at)
+        run["order"] = max(0, len(steers) - newer)  # the pending steers are the session's newest ones
+
+
 def _steer(session: Document, place: int, message: Document) -> Document:
     """Format 1 kept only the message, so the session's own user and time stand in for the sender's."""
     return {
         "id": "steer_" + digest(f"{session['key']}:{place}")[:28],
         "userId": session["userId"],
         "createdAt": session["updatedAt"],
-        "order": 0,
+        "order": place,
         "message": message,
     }
 
@@ -137,6 +157,7 @@ CREATE INDEX tombstones_by_expiry ON tombstones (expires_at)
 SQLITE_NEIGHBOURS = f"""
     SELECT body FROM old_sessions WHERE namespace = ? AND project_key = ? AND user_id = ?
     ORDER BY updated_at DESC, id DESC LIMIT {NEIGHBOURS}"""
+SQLITE_AUDIT_SINCE = "SELECT body FROM audit WHERE namespace = ? AND timestamp > ?"
 SQLITE_MOVE_SESSION = """
     INSERT INTO sessions
     SELECT namespace, id, key, version, user_id, project_key, updated_at,
@@ -161,9 +182,13 @@ async def sqlite(store: SqliteDatabase) -> None:
         async for (body,) in store.rows(SQLITE_NEIGHBOURS, *project):
             yield body
 
+    async def audit_since(session: Document, time: int) -> AsyncIterator[str]:
+        async for (body,) in store.rows(SQLITE_AUDIT_SINCE, session["namespace"], time):
+            yield body
+
     await store.script(SQLITE_TABLES)
     async for rowid, body in store.rows("SELECT rowid, body FROM old_sessions"):
-        columns = await convert_session(parse(body), store.entries, neighbours)
+        columns = await convert_session(parse(body), store.entries, neighbours, audit_since)
         store.change_row(SQLITE_MOVE_SESSION, {**columns, "rowid": rowid})
     await store.script(SQLITE_INDEXES)
     async for rowid, body in store.rows("SELECT rowid, body FROM runs"):
@@ -180,10 +205,15 @@ async def mongodb(store: MongoDatabase) -> None:
         async for document in store.db.sessions.find(where, {"body": 1}, sort=sort, limit=NEIGHBOURS):
             yield document["body"]
 
+    async def audit_since(session: Document, time: int) -> AsyncIterator[str]:
+        where = {"namespace": session["namespace"], "timestamp": {"$gt": time}}
+        async for document in store.db.audit_logs.find(where, {"body": 1}):
+            yield document["body"]
+
     async def session_update(document: Document) -> Document | None:
         if "state" in document:
             return None
-        columns = await convert_session(parse(document["body"]), store.entries, neighbours)
+        columns = await convert_session(parse(document["body"]), store.entries, neighbours, audit_since)
         present = {name: value for name, value in columns.items() if value is not None}
         return {"$set": present, "$unset": {"deleted": "", "due": ""}}
 
@@ -202,6 +232,9 @@ async def mongodb(store: MongoDatabase) -> None:
     await db.sessions.create_index(
         ["namespace", "user_id", "project_key", "files_changed_at", "updated_at", "id"],
         partialFilterExpression={"project_key": exists, "files_changed_at": exists},
+    )
+    await db.sessions.create_index(
+        ["reports.version"], partialFilterExpression={"reports.version": {"$gt": 0}}
     )
     await db.usage_metrics.create_index(["namespace", "date", "user_id", "model", "tally"], unique=True)
     await db.tombstones.create_index(["expires_at"], expireAfterSeconds=0)
