@@ -84,3 +84,15 @@ def test_prompts_that_are_sent_meanwhile_keep_their_order(stage):
     assert ack()["applied"] is True
     assert [run.finish().answer for run in runs] == ["one", "two"]
     assert texts(session, "assistant")[-2:] == ["one", "two"]
+
+
+def test_a_steer_that_is_sent_meanwhile_comes_before_a_newer_interrupt(stage):
+    session, model = stage
+    ack = hung_compaction(session, model)
+    older = queue(session, {"text": "older"}, queueMode="STEER")
+    newer = queue(session, {"text": "newer"}, queueMode="INTERRUPT")
+    assert ack()["applied"] is False
+    model.restore()
+    assert (older.finish().last["status"], newer.finish().answer) == ("ABORTED", "newer")
+    first, second = texts(session, "user")[-2:]
+    assert ("older" in first, "newer" in second) == (True, True)

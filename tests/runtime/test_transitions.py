@@ -37,7 +37,7 @@ class World:
         self.node_alive = False
         self.statuses, self.edges, self.endings = {}, set(), Counter()
         self.steers, self.withdrawn, self.jumped_queue = set(), set(), set()
-        self.interrupts = set()  # those that were queued
+        self.urgent = {}  # the mode of each prompt that was queued, but not as a follow-up
         self.delivered = []
 
     def commit(self, change):
@@ -89,16 +89,19 @@ class World:
     # Callers
 
     def prompt(self):
-        number, interrupt = next(self.numbers), self.random.random() < 0.2
+        number = next(self.numbers)
+        mode = self.random.choice(["FOLLOWUP"] * 4 + ["INTERRUPT"])
+        if not self.stored.busy:  # in a busy session a STEER is no run
+            mode = self.random.choice([mode, "STEER"])
 
         def admit(session):
             run = transitions.accept(session, str(number), "u", self.now)
-            if interrupt or session.held_until:
+            if mode != "FOLLOWUP" or session.held_until:
                 self.jumped_queue.add(number)
             if session.busy or session.compacting:
-                transitions.enqueue(session, run, interrupt)
-                if interrupt:
-                    self.interrupts.add(number)
+                transitions.enqueue(session, run, mode)
+                if mode != "FOLLOWUP":
+                    self.urgent[number] = mode
             else:
                 self.activate(session, run)
 
@@ -167,8 +170,8 @@ class World:
         else:
             assert not session.steers, "a run completed without its steers"
             assert not run.abort_requested
-            if int(run.id) in self.interrupts:
-                assert int(run.id) == max(self.interrupts), "an interrupt outlived a newer one"
+            newer = [mode for number, mode in self.urgent.items() if number > int(run.id)]
+            assert not (int(run.id) in self.urgent and "INTERRUPT" in newer), "it outlived a newer interrupt"
             transitions.complete(session, run, "done", None, self.now)
 
     def crash(self):
@@ -233,8 +236,8 @@ def test_every_run_ends_once_and_every_message_arrives_once_in_order(seed):
     assert steers + pending == sorted(world.steers - world.withdrawn)
     prompts = [number for number in world.delivered if number not in world.steers | world.jumped_queue]
     assert prompts == sorted(prompts)
-    interrupts = [number for number in world.delivered if number in world.interrupts]
-    assert interrupts == sorted(interrupts)
+    urgent = [number for number in world.delivered if number in world.urgent]
+    assert urgent == sorted(urgent)
     completed = {int(run_id) for run_id, status in world.statuses.items() if status == "COMPLETED"}
     assert completed <= set(world.delivered)
 

@@ -57,7 +57,7 @@ class RunState(Stored):
     turns: int = 0
     resumes: int = 0  # takeovers after its node stopped
     worked_ms: int = 0
-    interrupts: bool = False  # it was queued with INTERRUPT
+    urgent: bool = False  # it was queued ahead of the follow-ups
     abort_requested: bool = False
     subagents: dict[str, str] = Field(default_factory=dict)  # the role of each that is still running
     pending_inputs: list[PendingInput] = Field(default_factory=list)

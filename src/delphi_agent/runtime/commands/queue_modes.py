@@ -60,7 +60,7 @@ class QueueModes:
     async def _enqueue(self, context: CommandContext, session: Session, input: RunInput) -> Stream | None:
         mode, update = context.request.queue_mode, Update(session)
         state = transitions.accept(session, context.id, context.caller.user, now_ms())
-        transitions.enqueue(session, state, interrupt=mode == "INTERRUPT")
+        transitions.enqueue(session, state, mode)
         update.new_runs.append(Run.of(session, state, input))
         update.audit(context.caller, "run_queued", runId=state.id, queueMode=mode)
         await context.check_quota(self.quotas)

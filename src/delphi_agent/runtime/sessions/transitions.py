@@ -13,6 +13,7 @@ from delphi_agent.agent.turn import Stop
 from delphi_agent.data import iso
 from delphi_agent.errors import BadRequest, Conflict, Rejected, TooLarge
 from delphi_agent.llm.messages import AssistantMessage, UserMessage
+from delphi_agent.protocol.requests import QueueMode
 from delphi_agent.protocol.runs import Answer, PendingInput, SubagentState
 from delphi_agent.store.records import Compacting, Entry, Options, RunInput, RunState, Session, Steer
 from delphi_agent.workspace.tree import Snapshot
@@ -54,19 +55,16 @@ def accept(session: Session, run_id: str, user_id: str, now: int) -> RunState:
     )
 
 
-def enqueue(session: Session, run: RunState, interrupt: bool) -> None:
+def enqueue(session: Session, run: RunState, mode: QueueMode) -> None:
+    """A follow-up goes last. Any other prompt was meant to take effect at once, and goes ahead of those."""
     if len(session.queue) >= MOST_QUEUED:
         raise Rejected("QUEUE_FULL", f"{MOST_QUEUED} runs are waiting in this session already.")
-    run.status, run.interrupts, session.held_until = "QUEUED", interrupt, None
-    if not interrupt:
-        session.queue.append(run)
-        return
-    # An earlier interrupt that has not started yet is treated as if it had: its prompt is stored first, and
-    # it is stopped. So the newest one has the last word.
-    earlier = [queued for queued in session.queue if queued.interrupts]
-    session.queue.insert(len(earlier), run)
-    for work in (session.active, session.compacting, *earlier):
-        if work:
+    run.status, run.urgent, session.held_until = "QUEUED", mode != "FOLLOWUP", None
+    urgent = [queued for queued in session.queue if queued.urgent]
+    session.queue.insert(len(urgent) if run.urgent else len(session.queue), run)
+    if mode == "INTERRUPT":
+        # The urgent runs before it are treated as if they had started: each stores its prompt, and stops.
+        for work in filter(None, [session.active, session.compacting, *urgent]):
             work.abort_requested = True
 
 
