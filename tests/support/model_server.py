@@ -290,8 +290,8 @@ async def complete(request):
         await asyncio.sleep(step["wait"])
 
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-    await response.prepare(request)
     try:
+        await response.prepare(request)
         if "raw" in step:
             literal, piece = step["raw"].encode(), step.get("piece", 61)
             for start in range(0, len(literal), piece):

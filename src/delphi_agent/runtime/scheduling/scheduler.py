@@ -81,8 +81,10 @@ class Scheduler:
         return claim.lease
 
     async def _run_then_advance(self, claim: Claim) -> None:
-        if await self._starter.run_to_end(claim):
-            await self.advance(claim.lease.grant.name)
+        name, closed = claim.lease.grant.name, await self._starter.run_to_end(claim)
+        successor = self._leases.held.get(name)
+        if closed and not (successor and successor.claimed):  # a new holder advances the session itself
+            await self.advance(name)
 
     def advance_soon(self, name: str) -> None:
         self._background.spawn(self.advance(name))
