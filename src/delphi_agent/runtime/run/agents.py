@@ -1,8 +1,10 @@
 """The agents of a run. The main agent and each subagent are the same loop, with a host of their own."""
 
+import weakref
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from delphi_agent.agent import loop
 from delphi_agent.llm.messages import UserMessage
@@ -71,7 +73,9 @@ class RunAgents:
         max_tokens = setup.agent.settings.limits.max_tokens
         self._meter = Meter(factory.quotas, factory.ledger, setup.caller, progress, max_tokens)
         self.environment = factory.setups.environment(setup, lease.session)
-        self.subagents = RunSubagents(lease, setup.tenant, factory.slots, factory.store, self._run_subagent)
+        # With a reference cycle, ended runs would pile up until the garbage collector stalls every stream.
+        run_subagent = partial(RunAgents._run_subagent, weakref.proxy(self))
+        self.subagents = RunSubagents(lease, setup.tenant, factory.slots, factory.store, run_subagent)
         # The main agent.
         self.recorder = Recorder(lease, branch, progress)
         self.tool_runner = self._tool_runner(self.recorder, ORCHESTRATOR, self.environment)

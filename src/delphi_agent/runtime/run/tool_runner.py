@@ -20,7 +20,7 @@ from delphi_agent.runtime.sessions.lease import SessionLease
 from delphi_agent.telemetry import metrics, tracing
 from delphi_agent.tenancy.ledger import Account, Ledger
 from delphi_agent.tools.environment import Environment
-from delphi_agent.tools.policy import OUTCOME_UNKNOWN, ClientSideTool, pipeline
+from delphi_agent.tools.policy import OUTCOME_UNKNOWN, ClientSideTool, Handler, pipeline
 from delphi_agent.tools.subagents import SubagentContext, Subagents
 from delphi_agent.workspace.tree import Snapshot
 from delphi_agent.workspace.working_copy import SnapshotError, WorkspaceFull
@@ -53,13 +53,6 @@ class ToolRunner:
         self._policy = setup.policy(role)
         self.tools, self.offered = setup.tools, setup.offered(self._policy)
         self.in_doubt: set[str] = set()  # ids of the calls that may have begun before the run's node stopped
-        self._handle = pipeline(
-            self._find_tool,
-            self._policy,
-            answer_to=lambda call: self._answers.get(call.id),
-            in_doubt=lambda call: call.id in self.in_doubt,
-            report=self._on_finished,
-        )
         self._changing_files = False
         self._held_report: _Report | None = None
 
@@ -120,7 +113,7 @@ class ToolRunner:
         )
         with tracing.tool_span(call.name, call.id) as span:
             try:
-                output = await self._handle(call, context)
+                output = await self._pipeline()(call, context)
             except SnapshotError as error:  # the files could not be restored, so no other call would work
                 self._lease.stop_signal.stop(Stop("WORKSPACE_SNAPSHOT_FAILED", str(error)))
                 output = Output(str(error), is_error=True)
@@ -128,6 +121,16 @@ class ToolRunner:
                 running = False
             span.finish(output.is_error)
         return output
+
+    def _pipeline(self) -> Handler:
+        """Made for each call, since keeping it here would form a reference cycle."""
+        return pipeline(
+            self._find_tool,
+            self._policy,
+            answer_to=lambda call: self._answers.get(call.id),
+            in_doubt=lambda call: call.id in self.in_doubt,
+            report=self._on_finished,
+        )
 
     async def before_commit(self, step: Step) -> tuple[Step, Snapshot | None]:
         """Takes the snapshot that goes with a result. If that fails, the result says so."""
