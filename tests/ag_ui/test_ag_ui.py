@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.agents import CAREFUL, LOCATE, encoded, numbered_call, png, refusal, together
 from tests.support.api import Session, bash, call, eventually, fresh, pool, script, slow
-from tests.support.servers import start_delphi
+from tests.support.servers import running_delphi
 
 HERE = Path(__file__).parent
 TOOLS = [{"name": "locate", "description": LOCATE["description"], "parameters": LOCATE["inputSchema"]}]
@@ -30,10 +30,8 @@ def client():
 def server(tmp_path_factory, model_process):
     quota = {"overrides": {"spent": {"daily-token-limit": 0}, "hasty": {"rpm": 1}}}
     settings = {"agents": {"careful": CAREFUL, "numbering": {"model-id": "gpt"}}, "quota": quota}
-    server = start_delphi(tmp_path_factory.mktemp("ag-ui"), model_process, settings)
-    yield server
-    server.kill()
-    assert "Traceback" not in server.log.read_text()
+    with running_delphi(tmp_path_factory.mktemp("ag-ui"), model_process, settings) as server:
+        yield server
 
 
 def user(content):

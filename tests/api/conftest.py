@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.scenes import ORIGIN, write
-from tests.support.servers import start_delphi
+from tests.support.servers import running_delphi
 
 # A quota that leaves a trace, as a spent limit does, belongs to one test alone.
 OVERRIDES = {
@@ -38,10 +38,8 @@ def furnished_node(tmp_path_factory, model_process):
         write(home / path, text)
     (home / "skills/namespaces/acme/greet/greet.sh").chmod(0o755)
     env = {"PI_CORS_ORIGINS": ORIGIN, "PI_LOG_LEVEL": "DEBUG", "PI_NODE_ID": "furnished"}
-    server = start_delphi(home, model_process, {"quota": {"overrides": OVERRIDES}}, env)
-    yield server
-    server.kill()
-    assert "Traceback" not in server.log.read_text()
+    with running_delphi(home, model_process, {"quota": {"overrides": OVERRIDES}}, env) as server:
+        yield server
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.agents import LOCATE, audit, encoded, png, refusal, together
 from tests.support.api import Session, bash, call, eventually, fresh, script, slow
-from tests.support.servers import start_delphi
+from tests.support.servers import running_delphi
 
 AGENTS = {
     "analyst": {
@@ -29,10 +29,8 @@ OVERLOADED = {"status": 529, "body": "Overloaded", "headers": {"retry-after": "0
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, model_process):
     settings = {"agents": AGENTS, "quota": {"overrides": {"locked": {"deny-tools": ["EXECUTABLE"]}}}}
-    server = start_delphi(tmp_path_factory.mktemp("agents"), model_process, settings)
-    yield server
-    server.kill()
-    assert "Traceback" not in server.log.read_text()
+    with running_delphi(tmp_path_factory.mktemp("agents"), model_process, settings) as server:
+        yield server
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from tests.support.agents import (
     waiting,
 )
 from tests.support.api import Session, Stream, bash, call, eventually, fresh, pool, script, slow
-from tests.support.servers import start_delphi
+from tests.support.servers import running_delphi
 
 SETTINGS = {
     "agents": {"careful": CAREFUL, "numbering": {**CAREFUL, "model-id": "gpt"}},
@@ -34,10 +34,8 @@ DAY_MS = 24 * 3600 * 1000
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, model_process):
-    server = start_delphi(tmp_path_factory.mktemp("approvals"), model_process, SETTINGS)
-    yield server
-    server.kill()
-    assert "Traceback" not in server.log.read_text()
+    with running_delphi(tmp_path_factory.mktemp("approvals"), model_process, SETTINGS) as server:
+        yield server
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from tests.support.agents import LOCATE, answer, audit, encoded, png, refusal, respond, together, waiting
 from tests.support.api import Session, call, eventually, fresh, script
 from tests.support.mcp_server import STDIO, HttpServer
-from tests.support.servers import free_port, start_delphi
+from tests.support.servers import free_port, running_delphi
 
 RULES = {"crm_*": "allow", "crm_delete": "ask", "crm_fail": "deny", "subagent_spawn": "allow"}
 TOTAL = {"type": "object", "properties": {"total": {"type": "integer"}}, "required": ["total"]}
@@ -56,10 +56,10 @@ def server(tmp_path_factory, model_process, crm, journal):
         ],
         "quota": {"overrides": {"reader": {"deny-tools": ["MUTATING"]}}},
     }
-    server = start_delphi(tmp_path_factory.mktemp("outside"), model_process, settings, {"CRM_TOKEN": "t0ken"})
-    yield server
-    server.kill()
-    assert "Traceback" not in server.log.read_text()
+    with running_delphi(
+        tmp_path_factory.mktemp("outside"), model_process, settings, {"CRM_TOKEN": "t0ken"}
+    ) as server:
+        yield server
     assert "t0ken" not in server.log.read_text()
 
 

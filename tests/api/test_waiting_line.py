@@ -5,15 +5,13 @@ import pytest
 from tests.support.api import Session, eventually, fresh
 from tests.support.lines import ONE_SLOT, Waiter, starting_order
 from tests.support.scenes import audited, busy, error, queue, stop, texts, url
-from tests.support.servers import start_delphi
+from tests.support.servers import running_delphi
 
 
 @pytest.fixture(scope="module")
 def narrow_node(tmp_path_factory, model_process):
-    server = start_delphi(tmp_path_factory.mktemp("narrow"), model_process, ONE_SLOT)
-    yield server
-    server.kill()
-    assert "Traceback" not in server.log.read_text()
+    with running_delphi(tmp_path_factory.mktemp("narrow"), model_process, ONE_SLOT) as server:
+        yield server
 
 
 @pytest.fixture

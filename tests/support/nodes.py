@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from tests.support.api import Session, open_streams
-from tests.support.servers import start_delphi, start_model
+from tests.support.servers import running_delphi, start_delphi, start_model
 
 
 @pytest.fixture(autouse=True)
@@ -34,10 +34,8 @@ def llm(model_process):
 @pytest.fixture(scope="session")
 def node(tmp_path_factory, model_process):
     """One node with default settings, shared by all tests."""
-    server = start_delphi(tmp_path_factory.mktemp("node"), model_process)
-    yield server
-    server.kill()
-    assert "Traceback" not in server.log.read_text()
+    with running_delphi(tmp_path_factory.mktemp("node"), model_process) as server:
+        yield server
 
 
 @pytest.fixture

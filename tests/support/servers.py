@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -112,3 +112,14 @@ def start_delphi(cwd, model, settings=None, env=None, cpu=None, args=()):
     file.write_text(json.dumps({"pi": config}))
     base = {"PORT": str(port), "TEST_API_KEY": API_KEY, "PI_CONFIG": str(file)}
     return Server([*DELPHI, "serve", *args], port, cwd, base | (env or {}), cpu)
+
+
+@contextmanager
+def running_delphi(cwd, model, settings=None, env=None):
+    """A server for several tests to share. Afterwards its log must hold no traceback."""
+    server = start_delphi(cwd, model, settings, env)
+    try:
+        yield server
+    finally:
+        server.kill()
+    assert "Traceback" not in server.log.read_text(), server.log.read_text()
