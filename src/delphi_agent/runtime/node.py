@@ -180,9 +180,8 @@ class Node:
                 self.scheduler.serve_line_soon(subject)
             case "due" if not self.draining:  # a node that drains has left a run
                 self.scheduler.advance_soon(subject)
-            case "catalog" | "reconnected" if (
-                subject != self.id
-            ):  # a node that was cut off may have missed one
+            # A node that was cut off may have missed a reload. The node that sent one has done its own.
+            case "catalog" | "reconnected" if subject != self.id:
                 self.background.spawn(self.catalog.reload())
 
     async def reload_catalog(self) -> Sequence[Problem]:

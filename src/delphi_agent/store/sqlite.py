@@ -102,6 +102,7 @@ class SqliteStore:
         row = next_row(write.session) if write.session else None
         if_won: list[Statement] = []
         if row:
+            # `slices` would do, but an async generator costs too much for every commit.
             for done, entry in enumerate(write.entries, 1):
                 if_won.append((sql.PUT_ENTRY, (row.key, entry.seq, entry.id, entry.model_dump_json())))
                 if done % SLICE == 0:

@@ -43,8 +43,8 @@ class _Tally:
     """This node's running totals for one day, tenant, user and model."""
 
     totals: UsageRow  # all but the requests
-    # A commit borrows one of these rows to count its request in. If its outcome is unknown, so is the row's
-    # stored count, and the row is never used again.
+    # Requests are counted in these rows. A commit borrows one, and stores it with its count raised by one.
+    # If the commit's outcome is unknown, so is the stored count, and the row is not given back.
     request_rows: list[UsageRow]
 
 
@@ -89,7 +89,7 @@ class Ledger:
         self._store = store
         self._unsent_audit: list[AuditRow] = []
         self._unsent_usage: dict[str, UsageRow] = {}  # by tally
-        self._tallies: dict[tuple[str, str, str, str], _Tally] = {}
+        self._tallies: dict[tuple[str, str, str, str], _Tally] = {}  # by date, tenant, user and model
         self._totals: dict[str, _DailyTotal] = {}
 
     def audit(self, caller: Caller, session_id: str | None, action: str, **details: Any) -> None:
@@ -144,7 +144,7 @@ class Ledger:
         return stored
 
     async def flush(self) -> None:
-        """Makes the store's reports show all that this node knows."""
+        """Stores the unsent rows, so that reads of the audit log and of usage show everything so far."""
         if self._unsent_audit or self._unsent_usage:
             await self.commit(Write())
         await self._store.settle()

@@ -9,7 +9,7 @@ from delphi_agent.store.records import Entry, Session
 from delphi_agent.workspace.workspaces import Workspaces
 
 COPIED_AT_ONCE = 1 << 20  # bytes of entries
-LONG_AGO = 1
+LONG_AGO = 1  # stands in for the time of an edit that an entry of format 1 does not record
 
 
 async def copy_path(
@@ -48,7 +48,7 @@ async def copy_path(
 
 
 def _age_of_files(source: Session, target: Entry | None) -> int | None:
-    """When the fork's files were edited. Were older ones dated now, they would roll the project back."""
+    """When the fork's files were last edited. A later time would roll the project back to old files."""
     if not target or target.snapshot == source.last_changed_snapshot:
         return source.files_changed_at
     return target.snapshot_changed_at or (LONG_AGO if target.snapshot else None)

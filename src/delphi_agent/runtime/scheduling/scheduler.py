@@ -81,7 +81,8 @@ class Scheduler:
         return claim.lease
 
     async def _run_then_advance(self, claim: Claim) -> None:
-        name, closed = claim.lease.grant.name, await self._starter.run_to_end(claim)
+        name = claim.lease.grant.name
+        closed = await self._starter.run_to_end(claim)
         successor = self._leases.held.get(name)
         if closed and not (successor and successor.claimed):  # a new holder advances the session itself
             await self.advance(name)

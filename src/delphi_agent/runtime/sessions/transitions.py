@@ -225,7 +225,10 @@ def run_to_abort(session: Session) -> str | None:
 
 
 def abort(session: Session, run_id: str | None, now: int) -> bool:
-    """Ends a queued run, or asks the active run to stop. No id means a compaction. False if there is none."""
+    """Ends a queued run, or asks the active run to stop. Without an id, it asks a compaction to stop.
+
+    Returns False if there is no such work.
+    """
     if queued := next((run for run in session.queue if run.id == run_id), None):
         fail(session, queued, aborted(), now)
         return True
