@@ -1,5 +1,6 @@
 """The one place that chooses the parts and wires them together."""
 
+import asyncio
 import logging
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -9,6 +10,8 @@ from typing import Any
 
 from delphi_agent.agent.tools import Tool
 from delphi_agent.backends import make_coordinator, open_store
+from delphi_agent.capacity.file_work import limit_long_jobs
+from delphi_agent.capacity.plan import measure_capacity
 from delphi_agent.catalog.catalog import Catalog
 from delphi_agent.llm.catalog import ModelCatalog
 from delphi_agent.llm.provider import Provider
@@ -34,16 +37,18 @@ def create_app(
     providers: Mapping[str, Provider] | None = None,
     model: ScriptedModel | None = None,
     identify: Identify | None = None,
+    workers: int = 1,
 ) -> DelphiApp:
     """The ASGI app.
 
     `providers` are found by a model's `api`. A scripted `model` answers in place of every configured one.
-    `identify` takes a request and returns its Caller, in place of PI_AUTH.
+    `identify` takes a request and returns its Caller, in place of PI_AUTH. `workers` is the number of
+    server processes that share this host's memory.
     """
     chosen = settings or load_settings()
     if identify and not chosen.auth:  # strangers will call, so the sandbox must be chosen for that
         chosen = chosen.model_copy(update={"auth": "gateway"})
-    return DelphiApp(chosen, _node_opener(chosen, tools, providers or {}, model), identify)
+    return DelphiApp(chosen, _node_opener(chosen, tools, providers or {}, model, workers), identify)
 
 
 def create_embedded_app(
@@ -67,15 +72,16 @@ def _node_opener(
     tools: Sequence[Tool[Any]],
     providers: Mapping[str, Provider],
     model: ScriptedModel | None,
+    workers: int = 1,
 ) -> Callable[[], AbstractAsyncContextManager[Node]]:
     if model:
         settings, providers = _scripted_only(settings, model), {**providers, model.model.api: model}
-    return lambda: open_node(settings, tools, providers)
+    return lambda: open_node(settings, tools, providers, workers)
 
 
 @asynccontextmanager
 async def open_node(
-    settings: Settings, tools: Sequence[Tool[Any]], custom: Mapping[str, Provider]
+    settings: Settings, tools: Sequence[Tool[Any]], custom: Mapping[str, Provider], workers: int = 1
 ) -> AsyncIterator[Node]:
     node_id = settings.node_id or f"{socket.gethostname()}-{token_hex(4)}"
     async with AsyncExitStack() as stack:
@@ -86,8 +92,10 @@ async def open_node(
             settings.pi.models, settings.pi.defaults.provider, settings.pi.defaults.model_id
         )
         tracing.configure()
+        capacity = await asyncio.to_thread(measure_capacity, settings.memory_limit, workers)
+        limit_long_jobs(capacity.long_jobs)
         store = await stack.enter_async_context(open_store(settings))
-        sandbox = await choose_backend(settings)
+        sandbox = await choose_backend(settings, capacity)
         if not sandbox:
             log.warning(NO_SANDBOX_HINT)
         workspaces = Workspaces(settings, sandbox.owner if sandbox else None)
@@ -97,7 +105,17 @@ async def open_node(
         stack.push_async_callback(catalog.close)
         coordinator = make_coordinator(settings, node_id)
         node = Node(
-            node_id, settings, store, coordinator, workspaces, sandbox, catalog, models, providers, tools
+            node_id,
+            settings,
+            capacity,
+            store,
+            coordinator,
+            workspaces,
+            sandbox,
+            catalog,
+            models,
+            providers,
+            tools,
         )
         stack.push_async_callback(node.stop)
         await node.start()

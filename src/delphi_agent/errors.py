@@ -11,6 +11,7 @@ class DelphiError(Exception):
 
     status = 500
     code = "internal"
+    retry_after: int | None = None  # seconds, if sending the request again may help
 
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
@@ -49,17 +50,29 @@ class Conflict(DelphiError):
     status, code = 409, "conflict"
 
 
+class Gone(DelphiError):
+    """It was there, and has been given up for good."""
+
+    status, code = 410, "gone"
+
+
 class TooLarge(DelphiError):
     """The input is past a limit of size."""
 
     status, code = 413, "too_large"
 
 
+class StorageFull(TooLarge):
+    """Storing this would pass a limit on stored bytes. Nothing was stored, and nothing was dropped."""
+
+    code = "storage_limit"
+
+
 class RateLimited(DelphiError):
     """The tenant is at a limit, and may try again after `retry_after` seconds."""
 
     status, code = 429, "rate_limited"
-    retry_after = 1
+    retry_after: int = 1
 
 
 class Unavailable(DelphiError):

@@ -1,10 +1,8 @@
 """Helpers for asyncio tasks."""
 
 import asyncio
-import contextvars
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from delphi_agent.errors import DelphiError
@@ -51,17 +49,6 @@ async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
-
-
-class Threads:
-    """Threads for one kind of work, started on demand. One tenant could fill the loop's own few."""
-
-    def __init__(self, name: str, most: int = 64) -> None:
-        self._pool = ThreadPoolExecutor(most, name)
-
-    async def run(self, job: Callable[..., T], *args: Any) -> T:
-        context = contextvars.copy_context()
-        return await asyncio.get_running_loop().run_in_executor(self._pool, context.run, job, *args)
 
 
 class Background:

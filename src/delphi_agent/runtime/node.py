@@ -9,6 +9,7 @@ from typing import Any
 
 from delphi_agent.agent.tools import Tool
 from delphi_agent.agent.turn import Stop
+from delphi_agent.capacity.plan import Capacity
 from delphi_agent.catalog.catalog import Catalog
 from delphi_agent.catalog.documents import Problem
 from delphi_agent.coordination.base import Coordinator, Event
@@ -66,6 +67,7 @@ class Node:
         self,
         id: str,
         settings: Settings,
+        capacity: Capacity,
         store: Store,
         coordinator: Coordinator,
         workspaces: Workspaces,
@@ -77,7 +79,7 @@ class Node:
     ) -> None:
         self.id, self.settings, self.store, self.coordinator = id, settings, store, coordinator
         self.workspaces, self.sandbox, self.catalog = workspaces, sandbox, catalog
-        self.models, self.providers = models, providers
+        self.capacity, self.models, self.providers = capacity, models, providers
         self.background = background = Background()
         self._last_faults: dict[str, str | None] = {}  # by back end, so that each outage is logged once
 

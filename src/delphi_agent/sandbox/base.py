@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from delphi_agent.tasks import Threads
+from delphi_agent.capacity.threads import Threads
 
 WORKSPACE = "/workspace"
 BIN = "/run/delphi/bin"  # programs that the server brings along

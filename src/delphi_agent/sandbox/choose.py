@@ -5,6 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
+from delphi_agent.capacity.plan import Capacity
 from delphi_agent.errors import ConfigError
 from delphi_agent.sandbox.base import Backend, Limits, SandboxError, SandboxSpec
 from delphi_agent.sandbox.bubblewrap import BubblewrapBackend
@@ -25,7 +26,7 @@ MEND_CGROUPS = (
 )
 
 
-async def choose_backend(settings: Settings) -> Backend | None:
+async def choose_backend(settings: Settings, capacity: Capacity | None = None) -> Backend | None:
     """The back end that PI_SANDBOX names, or else the first that works. None means no commands."""
     if settings.sandbox == "none":
         return HostBackend()

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
 from delphi_agent.data import Record
-from delphi_agent.errors import BadRequest, DelphiError, RateLimited
+from delphi_agent.errors import BadRequest, DelphiError
 
 
 class ErrorBody(Record):
@@ -20,7 +20,7 @@ class ErrorBody(Record):
 
 def response_for(error: DelphiError) -> JSONResponse:
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
-    if isinstance(error, RateLimited):
+    if error.retry_after:
         headers["Retry-After"] = str(error.retry_after)
     return JSONResponse({"error": error.code, "message": error.message}, error.status, headers)
 

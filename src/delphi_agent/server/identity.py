@@ -7,6 +7,7 @@ from fastapi import Depends, Request
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from delphi_agent.capacity.budget import current_tenant
 from delphi_agent.errors import Forbidden, Unauthorized
 from delphi_agent.runtime.node import Node
 from delphi_agent.settings.schema import Settings
@@ -50,6 +51,7 @@ def node_of(request: Request) -> Node:
 
 async def caller_of(request: Request) -> Caller:
     caller = await identity_of(request).caller(request)
+    current_tenant.set(caller.tenant)
     if request.scope["query_string"]:
         check_namespace(caller.tenant, request.query_params.get("namespace"))
     return caller

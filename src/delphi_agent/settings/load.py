@@ -21,6 +21,7 @@ VARIABLES = {
     "PORT": "port",
     "PI_DATA_DIR": "data_dir",
     "PI_WORKSPACES_ROOT": "workspaces_root",
+    "PI_MEMORY_LIMIT": "memory_limit",
     "MONGODB_URI": "mongodb_uri",
     "REDIS_HOST": "redis_url",
     "REDIS_URL": "redis_url",

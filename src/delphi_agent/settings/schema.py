@@ -127,9 +127,16 @@ class Quota(Part):
     memory_limit: Memory = 1 << 30
     pids_limit: PositiveInt = 256
     workspace_limit: Annotated[Size, Field(gt=0)] = 2 << 30
+    history_limit: Annotated[Size, Field(gt=0)] | None = None  # unset: see `most_history`
+    storage_limit: Annotated[Size, Field(gt=0)] = 100 << 30
     rpm: PositiveInt = 600
     deny_tools: CommaList[DenyRule] = Field(default_factory=list)
     share_sessions: bool = False
+
+    @property
+    def most_history(self) -> int:
+        """The bytes that all versions of one session's files may take."""
+        return self.history_limit or 10 * self.workspace_limit
 
     def over(self, base: "Quota") -> "Quota":
         return base.model_copy(update=self.model_dump(exclude_unset=True))
@@ -261,6 +268,7 @@ class Settings(BaseModel):
     port: int = Field(default=8080, ge=0, le=65535)
     data_dir: AbsolutePath = Path(".delphi")
     workspaces_root: AbsolutePath = Path(".delphi/workspaces")  # follows data_dir unless it is set
+    memory_limit: Memory | None = None  # unset: the host's or the container's
     mongodb_uri: MongoUri | None = Field(default=None, repr=False)
     redis_url: RedisUrl | None = Field(default=None, repr=False)
     redis_prefix: Annotated[str, matching(r"[\w.:{}-]+", "letters, digits and _ - . : { }")] = "delphi"

@@ -12,8 +12,9 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolError, legal_name
+from delphi_agent.capacity.threads import Threads
 from delphi_agent.data import explain
-from delphi_agent.tasks import Threads, resolved
+from delphi_agent.tasks import resolved
 from delphi_agent.tools.context import ToolContext
 
 Function = Callable[..., Any]

@@ -7,8 +7,8 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from delphi_agent.capacity.threads import Threads
 from delphi_agent.llm.messages import Image
-from delphi_agent.tasks import Threads
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from delphi_agent.agent.tools import ToolError
+from delphi_agent.capacity.threads import Threads
 from delphi_agent.sandbox.base import WORKSPACE
-from delphi_agent.tasks import Threads
 from delphi_agent.tools.environment import Environment
 from delphi_agent.workspace.restore import FileOwner
 

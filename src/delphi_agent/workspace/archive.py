@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import IO
 
+from delphi_agent.capacity.file_work import checkpoint
 from delphi_agent.errors import BadRequest, TooLarge
 from delphi_agent.workspace.packs import Packs, SnapshotWriter
-from delphi_agent.workspace.threads import checkpoint
 from delphi_agent.workspace.tree import (
     BLOCK,
     LATEST_TIME,
     MAX_PATH_TEXT,
-    Budget,
     Entries,
     FileEntry,
+    SizeCheck,
     Tree,
     add_folders,
     clean,
@@ -113,7 +113,7 @@ def read_archive(file: IO[bytes], writer: SnapshotWriter, limit: int) -> Entries
     """Links may point anywhere, since they are only text; nothing may be placed through one."""
     try:
         with _Metered(fileobj=file, mode="rb") as source, tarfile.open(fileobj=source, mode="r:") as tar:
-            entries = _read_members(tar, source, writer, Budget(limit))
+            entries = _read_members(tar, source, writer, SizeCheck(limit))
             # tarfile takes a broken header for the end, and gzip checks its sum only at the real end.
             source.allowed = 2 << 20
             if source.read(1 << 20).strip(b"\0") or source.read(1):
@@ -132,7 +132,9 @@ def read_archive(file: IO[bytes], writer: SnapshotWriter, limit: int) -> Entries
         raise BadRequest(f"The body is not a valid tar.gz archive: {error}") from None
 
 
-def _read_members(tar: tarfile.TarFile, source: _Metered, writer: SnapshotWriter, budget: Budget) -> Entries:
+def _read_members(
+    tar: tarfile.TarFile, source: _Metered, writer: SnapshotWriter, check: SizeCheck
+) -> Entries:
     entries: Entries = {}
     names: Counter[str] = Counter()
     expected = MAX_PATH_TEXT  # how far the archive may inflate, given what it has held so far
@@ -140,10 +142,10 @@ def _read_members(tar: tarfile.TarFile, source: _Metered, writer: SnapshotWriter
         checkpoint()
         # tarfile would keep every member, and copy every global header into each.
         tar.members, tar.pax_headers = [], {}  # type: ignore[attr-defined]
-        budget.add_path(member.name, member.linkname)
+        check.add_path(member.name, member.linkname)
         path = clean(member.name)
         source.allowed = member.size + BLOCK
-        entry = _entry(tar, member, entries, writer, budget)
+        entry = _entry(tar, member, entries, writer, check)
         source.allowed = MAX_HEADER
         expected += 4096 + (sum(chunk.length for chunk in entry.chunks) if entry else 0)
         if source.tell() > expected:
@@ -160,13 +162,13 @@ def _read_members(tar: tarfile.TarFile, source: _Metered, writer: SnapshotWriter
             names[entry.target] += 1
             if names[entry.target] > MAX_HARD_LINKS:
                 raise TooLarge(f"A file in the archive has over {MAX_HARD_LINKS:,} hard links")
-        add_folders(entries, path, budget)
+        add_folders(entries, path, check)
         entries[path] = entry
     return entries
 
 
 def _entry(
-    tar: tarfile.TarFile, member: tarfile.TarInfo, entries: Entries, writer: SnapshotWriter, budget: Budget
+    tar: tarfile.TarFile, member: tarfile.TarInfo, entries: Entries, writer: SnapshotWriter, check: SizeCheck
 ) -> FileEntry | None:
     """None for a FIFO or a device, which snapshots leave out."""
     seconds = Decimal(member.pax_headers.get("mtime", member.mtime))
@@ -188,7 +190,7 @@ def _entry(
         if not 0 <= member.size <= MAX_SPARSE_SIZE:
             raise TooLarge(f"{shown(member.name)} is larger than {MAX_SPARSE_SIZE:,} bytes")
         return FileEntry(
-            "file", mode, mtime_ns, member.size, "", writer.add_file(_blocks(tar, member), budget)
+            "file", mode, mtime_ns, member.size, "", writer.add_file(_blocks(tar, member), check)
         )
     return None
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TypeVar
 
+from delphi_agent.capacity.disk import Disk
+from delphi_agent.capacity.file_work import in_thread
 from delphi_agent.folders import claim_folder, sweep_folders
 from delphi_agent.tasks import cancel_all
 from delphi_agent.workspace.capture import Known
@@ -17,7 +19,6 @@ from delphi_agent.workspace.cursor import remove_tree
 from delphi_agent.workspace.objects import Objects
 from delphi_agent.workspace.packs import Packs
 from delphi_agent.workspace.restore import FileOwner
-from delphi_agent.workspace.threads import in_thread
 from delphi_agent.workspace.tree import FileInfo, Tree
 
 T = TypeVar("T")
@@ -158,6 +159,7 @@ class Directories:
 
     def _claim_folder(self) -> None:
         self._folder, self._lock = claim_folder(self._root, _PREFIX)
+        self.disk = Disk("workspace_disk", self._folder)
         self.empty = self._folder / "empty"  # stands in for every workspace that has no files yet
         self.empty.mkdir(0o555)
 

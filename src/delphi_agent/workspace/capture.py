@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from delphi_agent.workspace.cursor import READ, Cursor, unless_gone
 from delphi_agent.workspace.packs import Packs, SnapshotWriter
-from delphi_agent.workspace.tree import BLOCK, Budget, Entries, FileEntry, Snapshot, Tree, join, safe_mode
+from delphi_agent.workspace.tree import BLOCK, Entries, FileEntry, SizeCheck, Snapshot, Tree, join, safe_mode
 
 
 class Stamp(NamedTuple):
@@ -46,7 +46,7 @@ class Known(NamedTuple):
 def scan(cursor: Cursor) -> dict[str, Stamp]:
     """Everything in the directory, each folder before what it holds. Raises `TooLarge` on too many paths."""
     found: dict[str, Stamp] = {}
-    folders, budget = [""], Budget(0)
+    folders, check = [""], SizeCheck(0)
     while folders:
         folder = folders.pop()
         here = []
@@ -55,7 +55,7 @@ def scan(cursor: Cursor) -> dict[str, Stamp]:
             with os.scandir(cursor.fd) as listing:
                 for item in listing:
                     path = join(folder, item.name)
-                    budget.add_path(path)
+                    check.add_path(path)
                     try:
                         here.append((path, Stamp.of(item.stat(follow_symlinks=False))))
                     except FileNotFoundError:
@@ -100,9 +100,9 @@ def capture(root: Path, known: Known, packs: Packs, limit: int, in_use: bool) ->
             return known, Snapshot(known.tree.id, [])
         limit = max(limit, known.tree.size)  # a workspace whose limit was lowered can still be tidied
         on_disk = {s.inode: min(s.size, s.blocks * 512) for s in stamps.values() if stat.S_ISREG(s.mode)}
-        Budget(limit).add_bytes(sum(on_disk.values()))  # refuses before anything is read
+        SizeCheck(limit).add_bytes(sum(on_disk.values()))  # refuses before anything is read
 
-        budget = Budget(limit)
+        check = SizeCheck(limit)
         entries: Entries = {}
         first_names: dict[int, str] = {}
         for path, stamp in stamps.items():
@@ -111,11 +111,11 @@ def capture(root: Path, known: Known, packs: Packs, limit: int, in_use: bool) ->
                 entry = FileEntry("hardlink", target=first_names[stamp.inode])
             elif entry and entry.kind != "hardlink":
                 for chunk in entry.chunks:
-                    budget.add_bytes(chunk.length)
+                    check.add_bytes(chunk.length)
             else:
-                entry = _read(cursor, path, stamp, writer, budget)
+                entry = _read(cursor, path, stamp, writer, check)
             if entry:
-                budget.add_path(path, entry.target)
+                check.add_path(path, entry.target)
                 entries[path] = entry
                 if stamp.names > 1 and entry.kind == "file":
                     first_names[stamp.inode] = path
@@ -125,7 +125,7 @@ def capture(root: Path, known: Known, packs: Packs, limit: int, in_use: bool) ->
 
 
 def _read(
-    cursor: Cursor, path: str, stamp: Stamp, writer: SnapshotWriter, budget: Budget
+    cursor: Cursor, path: str, stamp: Stamp, writer: SnapshotWriter, check: SizeCheck
 ) -> FileEntry | None:
     if stat.S_ISDIR(stamp.mode):
         return FileEntry("directory", safe_mode(stamp.mode, True), stamp.mtime_ns)
@@ -137,7 +137,7 @@ def _read(
             with cursor.open(path) as fd:
                 now = os.fstat(fd)
                 if stat.S_ISREG(now.st_mode):
-                    chunks = writer.add_file(blocks(fd, now.st_size), budget)
+                    chunks = writer.add_file(blocks(fd, now.st_size), check)
                     return FileEntry(
                         "file", safe_mode(now.st_mode, False), now.st_mtime_ns, now.st_size, "", chunks
                     )

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from delphi_agent.workspace.threads import checkpoint
+from delphi_agent.capacity.file_work import checkpoint
 from delphi_agent.workspace.tree import join, parent
 
 READ, WRITE = 0o500, 0o700  # the access that a cursor needs to each folder

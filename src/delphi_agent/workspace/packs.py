@@ -23,16 +23,16 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
+from delphi_agent.capacity.file_work import checkpoint
 from delphi_agent.errors import NotFound, Unavailable
 from delphi_agent.workspace.objects import Objects
-from delphi_agent.workspace.threads import checkpoint
 from delphi_agent.workspace.tree import (
     BLOCK,
-    Budget,
     Chunk,
     Entries,
     FileEntry,
     Layer,
+    SizeCheck,
     Snapshot,
     Tree,
     differences,
@@ -150,12 +150,12 @@ class SnapshotWriter:
             with suppress(Unavailable):  # what is left goes when the session is deleted
                 self._packs.objects.delete(self._packs.folder, self._written)
 
-    def add_file(self, blocks: Iterable[tuple[int, bytes]], budget: Budget) -> tuple[Chunk, ...]:
+    def add_file(self, blocks: Iterable[tuple[int, bytes]], check: SizeCheck) -> tuple[Chunk, ...]:
         """Takes each block's position and data, and stores the blocks that are new."""
         chunks = []
         for position, data in blocks:
             checkpoint()
-            budget.add_bytes(len(data))
+            check.add_bytes(len(data))
             digest = digest_of(data)
             known = self._known.get(digest)
             chunks.append(

@@ -137,7 +137,7 @@ class Tree:
         )
 
 
-class Budget:
+class SizeCheck:
     """Counts a workspace as it is gathered, and raises `TooLarge` as soon as it passes a limit."""
 
     def __init__(self, limit: int) -> None:
@@ -182,10 +182,10 @@ def _content(entry: FileEntry) -> object:
     return entry.kind, entry.mode, entry.size, entry.target, blocks
 
 
-def add_folders(entries: Entries, path: str, budget: Budget) -> None:
+def add_folders(entries: Entries, path: str, check: SizeCheck) -> None:
     """Makes the folders that lead to `path`."""
     while (path := parent(path)) and path not in entries:
-        budget.add_path(path)
+        check.add_path(path)
         entries[path] = FileEntry("directory", 0o755, time.time_ns())
     if path and entries[path].kind != "directory":
         raise BadRequest(f"{shown(path)} is not a folder, so nothing can be put below it")

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from delphi_agent.capacity.file_work import in_thread
 from delphi_agent.errors import DelphiError, TooLarge
 from delphi_agent.tasks import uninterrupted
 from delphi_agent.workspace.cache import Directories, Directory, Trees
 from delphi_agent.workspace.capture import capture
 from delphi_agent.workspace.restore import restore
-from delphi_agent.workspace.threads import in_thread
 from delphi_agent.workspace.tree import Snapshot
 
 
@@ -38,6 +38,8 @@ class Workspace:
         self.lock = asyncio.Lock()  # the runtime holds it from a changing call's start to its commit
         self.limit = limit
         self.owner = directories.owner
+        self.disk = directories.disk
+        self.disk_share = self.disk.share()  # what the directory takes
         self._trees = trees
         self._directories = directories
         self._key = key

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
 from typing import IO
 
+from delphi_agent.capacity.file_work import in_thread, stream
 from delphi_agent.errors import BadRequest, ConfigError, TooLarge, Unavailable
 from delphi_agent.settings.schema import Settings
 from delphi_agent.workspace.archive import read_archive, write_archive
@@ -15,13 +16,12 @@ from delphi_agent.workspace.capture import blocks
 from delphi_agent.workspace.objects import DirectoryObjects, Objects
 from delphi_agent.workspace.packs import SnapshotWriter
 from delphi_agent.workspace.restore import FileOwner
-from delphi_agent.workspace.threads import in_thread, stream
 from delphi_agent.workspace.tree import (
     BLOCK,
-    Budget,
     Entries,
     FileEntry,
     FileInfo,
+    SizeCheck,
     Snapshot,
     Tree,
     add_folders,
@@ -80,7 +80,7 @@ class Workspaces:
     ) -> Snapshot:
         """Makes the folders on the way. A file that is replaced keeps its mode."""
         tree = await self._trees.get(key, snapshot)
-        budget = Budget(limit)
+        check = SizeCheck(limit)
 
         def make_room() -> tuple[str, int, Entries]:
             target = tree.resolve(path, follow_last=False)
@@ -89,17 +89,17 @@ class Workspaces:
                 raise BadRequest(f"{shown(path)} is a folder")
             entries = tree.without({target})
             for name in [*entries, target]:
-                budget.add_path(name)
-            add_folders(entries, target, budget)
-            budget.add_bytes(size_of(entries))
+                check.add_path(name)
+            add_folders(entries, target, check)
+            check.add_bytes(size_of(entries))
             return target, old.mode if old and old.kind == "file" else 0o644, entries
 
         target, mode, entries = await in_thread(make_room)
-        async with self._received(body, budget.add_bytes) as file:
+        async with self._received(body, check.add_bytes) as file:
 
             def store(writer: SnapshotWriter) -> Entries:
                 size = os.fstat(file.fileno()).st_size
-                chunks = writer.add_file(blocks(file.fileno(), size), Budget(limit))
+                chunks = writer.add_file(blocks(file.fileno(), size), SizeCheck(limit))
                 return entries | {target: FileEntry("file", mode, time.time_ns(), size, "", chunks)}
 
             return await self._change(key, tree, store)

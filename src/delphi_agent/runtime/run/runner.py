@@ -9,6 +9,7 @@ from typing import Literal
 
 from delphi_agent.agent import loop
 from delphi_agent.agent.turn import Stop
+from delphi_agent.capacity.budget import current_tenant
 from delphi_agent.data import now_ms
 from delphi_agent.errors import BadRequest, Unavailable
 from delphi_agent.llm.messages import AssistantMessage
@@ -61,6 +62,7 @@ class Runner:
         """False if this node has lost the session, and the run is left for another to resume."""
         session, run_id, closed = self._lease.session, self._state.id, False
         logs.current_run.set(run_id)
+        current_tenant.set(session.tenant)
         timeout = Stop("TIMEOUT", f"The run worked for its limit of {self._time_limit_ms} ms.")
         seconds_left = max(0, self._time_limit_ms / 1000 - self._progress.seconds)
         timer = asyncio.get_running_loop().call_later(seconds_left, self._signal.stop, timeout)
