@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from delphi_agent.workspace import cache, packs, tree
+from delphi_agent.workspace import cache, chunks, index, packs, tree
 from delphi_agent.workspace.objects import DirectoryObjects
 from delphi_agent.workspace.tree import Snapshot
 from delphi_agent.workspace.working_copy import SnapshotError, WorkspaceFull
@@ -334,8 +334,8 @@ async def test_damage_and_newer_formats_are_reported(start, settings, key, monke
     with pytest.raises(SnapshotError, match="damaged"):
         await workspace.path()
     assert await workspace.snapshot() == Snapshot(snapshot.id, [])
-    monkeypatch.setattr(packs, "FORMAT", 0)
-    with pytest.raises(SnapshotError, match="format 1"):
+    monkeypatch.setattr(index, "FORMAT", 1)
+    with pytest.raises(SnapshotError, match="format 2"):
         await (await start()).checkout(key, snapshot.id, LIMIT).path()
 
 
@@ -383,7 +383,7 @@ async def test_a_long_history_stores_little_and_restores_from_few_objects(start,
     assert len(reads) <= packs.MAX_SMALL_PACKS + 10
 
 
-async def test_a_large_file_stores_only_its_changed_block(start, settings, key):
+async def test_a_large_file_stores_only_its_changed_chunk(start, settings, key):
     workspace = (await start()).checkout(key, None, LIMIT)
     root, data = await workspace.path(), os.urandom(2 * packs.PACK_SIZE + 5)
     (root / "large").write_bytes(data)
@@ -393,7 +393,7 @@ async def test_a_large_file_stores_only_its_changed_block(start, settings, key):
     with open(root / "moved", "ab") as file:
         file.write(b"more")
     snapshot = await workspace.snapshot()
-    assert sum(stored(settings, key).values()) - before < 5000
+    assert sum(stored(settings, key).values()) - before < chunks.MAX_CHUNK + 20_000
     assert await collect((await (await start()).read(key, snapshot.id, "moved"))[1]) == data + b"more"
 
 

@@ -66,9 +66,8 @@ def _is_dense(piece: bytes) -> bool:
 
 
 def _tar(tree: Tree, packs: Packs) -> Iterator[bytes]:
-    # A hard link must come after the file that it names.
-    paths = sorted(tree.entries, key=lambda path: (tree.entries[path].kind == "hardlink", f"{path}/"))
-    data = packs.read(chunk for path in paths for chunk in tree.entries[path].chunks)
+    paths = tree.archive_order()
+    data = packs.read((chunk for path in paths for chunk in tree.entries[path].chunks), may_stall=True)
     for path in paths:
         entry, content = tree.entries[path], tree.content(path)
         member = tarfile.TarInfo(path)
@@ -189,9 +188,8 @@ def _entry(
     if member.isreg():
         if not 0 <= member.size <= MAX_SPARSE_SIZE:
             raise TooLarge(f"{shown(member.name)} is larger than {MAX_SPARSE_SIZE:,} bytes")
-        return FileEntry(
-            "file", mode, mtime_ns, member.size, "", writer.add_file(_blocks(tar, member), check)
-        )
+        chunks = writer.add_file(_blocks(tar, member), check, clean(member.name), member.size)
+        return FileEntry("file", mode, mtime_ns, member.size, "", chunks)
     return None
 
 

@@ -8,9 +8,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from delphi_agent.capacity.file_work import checkpoint
 from delphi_agent.workspace.cursor import READ, Cursor, unless_gone
-from delphi_agent.workspace.packs import Packs, SnapshotWriter
-from delphi_agent.workspace.tree import BLOCK, Entries, FileEntry, SizeCheck, Snapshot, Tree, join, safe_mode
+from delphi_agent.workspace.paced import paced, paced_sorted
+from delphi_agent.workspace.packs import Packs, Room, SnapshotWriter
+from delphi_agent.workspace.tree import (
+    BLOCK,
+    PAGE,
+    Entries,
+    FileEntry,
+    SizeCheck,
+    Snapshot,
+    Tree,
+    join,
+    safe_mode,
+)
 
 
 class Stamp(NamedTuple):
@@ -40,7 +52,9 @@ class Known(NamedTuple):
 
     def covers(self, found: dict[str, Stamp]) -> bool:
         """Whether a directory with these stamps holds just the tree."""
-        return found == self.stamps and len(found) == len(self.tree.entries)
+        if not len(found) == len(self.stamps) == len(self.tree.entries):
+            return False
+        return all(map(self.stamps.items().__contains__, paced(found.items())))
 
 
 def scan(cursor: Cursor) -> dict[str, Stamp]:
@@ -54,15 +68,16 @@ def scan(cursor: Cursor) -> dict[str, Stamp]:
             cursor.enter(folder)
             with os.scandir(cursor.fd) as listing:
                 for item in listing:
+                    checkpoint()
                     path = join(folder, item.name)
                     check.add_path(path)
                     try:
                         here.append((path, Stamp.of(item.stat(follow_symlinks=False))))
                     except FileNotFoundError:
                         continue
-        here.sort()
-        found.update(here)
-        folders += [path for path, stamp in reversed(here) if stat.S_ISDIR(stamp.mode)]
+        here = paced_sorted(here)
+        found.update(paced(here))
+        folders += [path for path, stamp in paced(reversed(here)) if stat.S_ISDIR(stamp.mode)]
     return found
 
 
@@ -71,47 +86,59 @@ def settled(stamps: dict[str, Stamp], now_ns: int) -> dict[str, Stamp]:
     fine, whole_seconds = now_ns - 25_000_000, now_ns - 2_000_000_000
     return {
         path: stamp
-        for path, stamp in stamps.items()
+        for path, stamp in paced(stamps.items())
         if stamp.ctime_ns < (fine if stamp.ctime_ns % 1_000_000_000 else whole_seconds)
     }
 
 
 def blocks(fd: int, size: int) -> Iterator[tuple[int, bytes]]:
-    """The position and data of each block that is not a hole. It ends even if the file keeps growing."""
-    position = 0
-    while position < size:
+    """The position and data of all that is not a hole. It ends even if the file keeps growing."""
+    for start, end in _extents(fd, size):
+        for position in range(start, end, BLOCK):
+            length = min(BLOCK, end - position)
+            yield position, os.pread(fd, length, position).ljust(length, b"\0")
+
+
+def _extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
+    """The start and end of the data between holes, in whole pages."""
+    end = 0
+    while end < size:
         try:
-            position = os.lseek(fd, position, os.SEEK_DATA) // BLOCK * BLOCK
+            start = os.lseek(fd, end, os.SEEK_DATA)
+            hole = size if size <= PAGE else os.lseek(fd, start, os.SEEK_HOLE)
         except OSError as error:
             if error.errno == errno.ENXIO:  # only a hole is left
                 return
             raise
-        if (length := min(BLOCK, size - position)) > 0:
-            yield position, os.pread(fd, length, position).ljust(length, b"\0")
-        position += BLOCK
+        end = max(hole, start + 1)  # the hole may have been made just now
+        end = min(end + -end % PAGE, size)
+        yield start - start % PAGE, end
 
 
-def capture(root: Path, known: Known, packs: Packs, limit: int, in_use: bool) -> tuple[Known, Snapshot]:
+def capture(
+    root: Path, known: Known, packs: Packs, limit: int, in_use: bool, room: Room | None = None
+) -> tuple[Known, Snapshot]:
     """Stores what differs from `known`. FIFOs and sockets are left out. Raises `TooLarge` over the limit."""
     started = time.time_ns()
-    with Cursor(root, READ) as cursor, SnapshotWriter(packs, known.tree) as writer:
+    with Cursor(root, READ) as cursor, SnapshotWriter(packs, known.tree, room) as writer:
         stamps = scan(cursor)
         if known.covers(stamps):
             return known, Snapshot(known.tree.id, [])
         limit = max(limit, known.tree.size)  # a workspace whose limit was lowered can still be tidied
-        on_disk = {s.inode: min(s.size, s.blocks * 512) for s in stamps.values() if stat.S_ISREG(s.mode)}
+        on_disk = {
+            s.inode: min(s.size, s.blocks * 512) for s in paced(stamps.values()) if stat.S_ISREG(s.mode)
+        }
         SizeCheck(limit).add_bytes(sum(on_disk.values()))  # refuses before anything is read
 
         check = SizeCheck(limit)
         entries: Entries = {}
         first_names: dict[int, str] = {}
-        for path, stamp in stamps.items():
+        for path, stamp in paced(stamps.items()):
             entry = known.tree.entries.get(path) if known.stamps.get(path) == stamp else None
             if stamp.names > 1 and stamp.inode in first_names:
                 entry = FileEntry("hardlink", target=first_names[stamp.inode])
             elif entry and entry.kind != "hardlink":
-                for chunk in entry.chunks:
-                    check.add_bytes(chunk.length)
+                check.add_file(entry)
             else:
                 entry = _read(cursor, path, stamp, writer, check)
             if entry:
@@ -120,7 +147,9 @@ def capture(root: Path, known: Known, packs: Packs, limit: int, in_use: bool) ->
                 if stamp.names > 1 and entry.kind == "file":
                     first_names[stamp.inode] = path
         tree, snapshot = writer.commit(entries)
-    kept = {path: stamps[path] for path in entries if not in_use or known.stamps.get(path) == stamps[path]}
+    kept = {
+        path: stamps[path] for path in paced(entries) if not in_use or known.stamps.get(path) == stamps[path]
+    }
     return Known(tree, settled(kept, started)), snapshot
 
 
@@ -137,7 +166,7 @@ def _read(
             with cursor.open(path) as fd:
                 now = os.fstat(fd)
                 if stat.S_ISREG(now.st_mode):
-                    chunks = writer.add_file(blocks(fd, now.st_size), check)
+                    chunks = writer.add_file(blocks(fd, now.st_size), check, path, now.st_size)
                     return FileEntry(
                         "file", safe_mode(now.st_mode, False), now.st_mtime_ns, now.st_size, "", chunks
                     )

@@ -1,33 +1,48 @@
-"""How snapshots are stored.
+"""How snapshots are stored. This is format 2.
 
-Every object is a pack: blocks of files, end to end. A snapshot writes the blocks that its base lacks, and
-ends its last pack with an index, so a small change is one object. Its id says where that index is.
+A file is cut into chunks of about 100 KB at places that its content decides, and holes are left out. A chunk
+is stored as one zstandard frame, or as it is if that would be no shorter.
 
-An index is zlib over lines of JSON: a header, then lists of [path, entry or null]. The header has the
-format's version, the earlier indexes that this one overrides, and every pack that the snapshot needs.
+Every object is a pack: stored chunks, end to end. A snapshot writes the chunks that its base lacks, and ends
+its last pack with an index, so a small change is one object. Its id says where that index is.
+
+An index is zlib over lines of JSON. The first line is a header with the `format`, the earlier indexes that
+this one overrides (`bases`), and all the `packs` that the snapshot needs. Each other line is a list of rows:
+
+    [path]                                            a path that was removed
+    [path, kind, mode, mtime_ns, size, target]        an entry
+    [position, length, digest, pack, offset, stored]  a chunk of the entry before it
+
+A chunk takes `stored` bytes of its pack, and is compressed if that is less than its `length`. Its digest is
+the first half of the SHA-256 of its data.
+
+Format 1 cut files every 512 KB and compressed no chunk. Its rows are [path, null] or
+[path, [kind, mode, mtime_ns, size, target, chunks]], and its chunks have no `stored`. A snapshot of format 2
+may use its chunks and override its indexes.
 
 Small indexes and small packs are merged into the next snapshot, but only with at least as much again. So a
 restore reads few objects however long the history is, and nothing is written more than about log(n) times.
 """
 
-import hashlib
 import heapq
-import json
 import re
 import secrets
-import zlib
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
-from delphi_agent.capacity.file_work import checkpoint
-from delphi_agent.errors import NotFound, Unavailable
-from delphi_agent.workspace.objects import Objects
+import zstandard
+
+from delphi_agent.errors import Unavailable
+from delphi_agent.workspace.chunks import MAX_CHUNK, MIN_CHUNK, Blocks, compress, cut, digest_of
+from delphi_agent.workspace.index import Index, Place, encode
+from delphi_agent.workspace.objects import PARALLEL_REQUESTS, Objects
+from delphi_agent.workspace.paced import batches, paced, paced_sorted
+from delphi_agent.workspace.reader import ChunkReader
+from delphi_agent.workspace.repack import plan_repack
 from delphi_agent.workspace.tree import (
-    BLOCK,
     Chunk,
     Entries,
     FileEntry,
@@ -35,21 +50,18 @@ from delphi_agent.workspace.tree import (
     SizeCheck,
     Snapshot,
     Tree,
+    chunks_of,
     differences,
     is_edit,
     shown,
 )
 
-FORMAT = 1
 PACK_SIZE = 8 << 20
-SMALL_PACK = 2 << 20  # counting only the blocks that the snapshot uses
+SMALL_PACK = 2 << 20  # counting only the chunks that the snapshot uses
 MAX_SMALL_PACKS = 32
-READ_AHEAD = 4 << 20
-ROWS_PER_LINE = 1000  # the JSON codec holds the GIL for a whole line
 
-
-def digest_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+# Called before a write, with all the bytes that the operation will then have stored. It raises to refuse.
+Room = Callable[[int], None]
 
 
 class Packs:
@@ -60,86 +72,96 @@ class Packs:
         self.folder = key if re.fullmatch(r"[\w-]{1,100}", key, re.ASCII) else digest_of(key.encode())
 
     def load(self, snapshot: str) -> Tree:
-        header, last = self._index(snapshot)
+        last = self._index(snapshot)
         entries: Entries = {}
         layers = []
-        for layer in [*header["bases"], snapshot]:
+        for layer in [*last.bases, snapshot]:
             paths = []
-            for line in last if layer == snapshot else self._index(layer)[1]:
-                checkpoint()
-                for path, row in json.loads(line):
-                    paths.append(path)
-                    if row:
-                        entries[path] = FileEntry._make([*row[:-1], tuple(map(Chunk._make, row[-1]))])
-                    else:
-                        entries.pop(path, None)
-            layers.append(Layer(layer, frozenset(paths)))
+            for path, entry in (last if layer == snapshot else self._index(layer)).changes():
+                paths.append(path)
+                if entry:
+                    entries[path] = entry
+                else:
+                    entries.pop(path, None)
+            layers.append(Layer(layer, paths))
         return Tree(entries, tuple(layers))
 
-    def read(self, chunks: Iterable[Chunk]) -> Iterator[bytes]:
-        """The data of each chunk in turn, with one request per pack for every few MB."""
-        batch, size = [], 0
-        for chunk in chunks:
-            batch.append(chunk)
-            size += chunk.length
-            if size >= READ_AHEAD:
-                yield from self._fetch(batch)
-                batch, size = [], 0
-        yield from self._fetch(batch)
+    def read(self, chunks: Iterable[Chunk], may_stall: bool = False) -> Iterator[bytes]:
+        """The data of each chunk in turn. A download passes `may_stall`, and then holds little memory."""
+        return ChunkReader(self.objects, self.folder, chunks, may_stall)
 
     def read_file(self, entry: FileEntry) -> Iterator[bytes]:
-        stored = {chunk.position for chunk in entry.chunks}
-        blocks = self.read(entry.chunks)
-        for position in range(0, entry.size, BLOCK):
-            yield next(blocks) if position in stored else bytes(min(BLOCK, entry.size - position))
+        data, position = self.read(entry.chunks, may_stall=True), 0
+        for chunk in entry.chunks:
+            yield from _zeros(chunk.position - position)
+            yield next(data)
+            position = chunk.end
+        yield from _zeros(entry.size - position)
 
-    def copy_to(self, target: "Packs", snapshots: Iterable[str]) -> None:
+    def stored_bytes(self) -> int:
+        return sum(self.objects.sizes(self.folder).values())
+
+    def copy_to(self, target: "Packs", snapshots: Iterable[str], room: Room | None = None) -> int:
+        """Copies the objects that the snapshots need and the target lacks, and returns their bytes."""
         needed: set[str] = set()
-        with ThreadPoolExecutor(8) as pool:
-            for packs in pool.map(lambda snapshot: self._index(snapshot)[0]["packs"], snapshots):
-                needed.update(packs)
-        self.objects.copy(self.folder, target.folder, needed - set(self.objects.names(target.folder)))
+        with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            each = pool.map if self.objects.is_remote else map
+            for batch in batches(snapshots, 4 * PARALLEL_REQUESTS):
+                needed.update(*each(lambda snapshot: self._index(snapshot).packs, batch))
+        missing = needed.difference(self.objects.names(target.folder))
+        if not missing:
+            return 0
+        total = sum(size for name, size in self.objects.sizes(self.folder).items() if name in missing)
+        if room:
+            room(total)
+        self.objects.copy(self.folder, target.folder, missing)
+        return total
+
+    def repack(self, snapshots: Sequence[str], room: Room | None = None) -> dict[str, str]:
+        """Writes equal snapshots that need little dead data, and returns the new id for each old one.
+
+        An id stays if there is little to gain. Nothing is deleted: `keep_only` does that.
+        """
+        trees = {snapshot: self.load(snapshot) for snapshot in dict.fromkeys(snapshots)}
+        plan = plan_repack(list(trees.values()), self.objects.sizes(self.folder))
+        with SnapshotWriter(self, Tree(), room) as writer:
+            chunks = writer.move(plan.chunks, plan.packs)
+            new = {tree.id: writer.write_whole_index(_using(chunks, tree.entries)) for tree in plan.trees}
+        return {snapshot: new.get(snapshot, snapshot) for snapshot in trees}
+
+    def keep_only(self, snapshots: Iterable[str]) -> None:
+        """Deletes every object that these snapshots do not need. No writer may be at work meanwhile."""
+        needed: set[str] = set()
+        for snapshot in snapshots:
+            index = self._index(snapshot)
+            index.verify()  # a damaged header must not decide what is deleted
+            needed.update(index.packs)
+        for names in batches(set(self.objects.names(self.folder)) - needed, 100):
+            self.objects.delete(self.folder, names)
 
     def delete(self) -> None:
         self.objects.delete(self.folder, self.objects.names(self.folder))
 
-    def _fetch(self, chunks: list[Chunk]) -> list[bytes]:
-        by_pack = defaultdict(list)
-        for chunk in chunks:
-            by_pack[chunk.pack].append(chunk)
-        found = {}
-        for pack, wanted in by_pack.items():
-            checkpoint()
-            start = min(chunk.offset for chunk in wanted)
-            span = self.objects.get(self.folder, pack, start, max(c.offset + c.length for c in wanted))
-            for chunk in wanted:
-                found[chunk.digest] = data = bytes(span[chunk.offset - start :][: chunk.length])
-                if digest_of(data) != chunk.digest:
-                    raise Unavailable(f"The stored object {pack} is damaged")
-        return [found[chunk.digest] for chunk in chunks]
-
-    def _index(self, snapshot: str) -> tuple[dict[str, Any], list[bytes]]:
-        place = re.fullmatch(r"([0-9a-f]+)-([0-9a-f]+)-([0-9a-f]+)", snapshot)
-        if not place:
-            raise NotFound(f"No such snapshot: {snapshot}")
-        stored = self.objects.get(self.folder, place[1], int(place[2], 16), int(place[3], 16))
-        try:
-            first, *lines = zlib.decompress(stored).split(b"\n")
-        except zlib.error:
-            raise Unavailable(f"The stored object {place[1]} is damaged") from None
-        header = json.loads(first)
-        if header["format"] != FORMAT:
-            raise Unavailable(f"The snapshot has format {header['format']}, and this version reads {FORMAT}")
-        return header, lines
+    def _index(self, snapshot: str) -> Index:
+        return Index(self.objects, self.folder, snapshot)
 
 
 class SnapshotWriter:
-    """Makes one snapshot on top of `base`. If its `with` block fails, what it stored is removed."""
+    """Makes one snapshot on top of `base`. If its `with` block fails, what it stored is removed.
 
-    def __init__(self, packs: Packs, base: Tree) -> None:
+    A snapshot that removes a path and stores no new data never asks for `room`, so tidying always works.
+    """
+
+    def __init__(self, packs: Packs, base: Tree, room: Room | None = None) -> None:
         self._packs = packs
         self._base = base
+        self._room = room
         self._written: list[str] = []
+        self._stored = 0
+        self._compressor = zstandard.ZstdCompressor(level=1)
+        # These take a pass over the base, so they are made on first use.
+        self._by_digest: dict[str, Chunk] | None = None
+        self._by_size: dict[int, FileEntry] | None = None
         self._start_pack()
 
     def __enter__(self) -> Self:
@@ -147,20 +169,17 @@ class SnapshotWriter:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure and self._written:
-            with suppress(Unavailable):  # what is left goes when the session is deleted
+            with suppress(Unavailable):  # what is left goes when the session is pruned or deleted
                 self._packs.objects.delete(self._packs.folder, self._written)
 
-    def add_file(self, blocks: Iterable[tuple[int, bytes]], check: SizeCheck) -> tuple[Chunk, ...]:
-        """Takes each block's position and data, and stores the blocks that are new."""
-        chunks = []
-        for position, data in blocks:
-            checkpoint()
-            check.add_bytes(len(data))
-            digest = digest_of(data)
-            known = self._known.get(digest)
-            chunks.append(
-                known._replace(position=position) if known else self._append(position, digest, data)
-            )
+    def add_file(self, blocks: Blocks, check: SizeCheck, path: str = "", size: int = 0) -> tuple[Chunk, ...]:
+        """Stores the chunks that are new. `path` and `size` help to find the file's version in the base."""
+        chunks, end = [], 0
+        for piece in cut(blocks, self._earlier(path, size)):
+            chunk = piece if isinstance(piece, Chunk) else self._add_chunk(*piece)
+            check.add_chunk(chunk, end)
+            chunks.append(chunk)
+            end = chunk.end
         return tuple(chunks)
 
     def commit(self, entries: Entries) -> tuple[Tree, Snapshot]:
@@ -168,85 +187,123 @@ class SnapshotWriter:
         changed = differences(old, entries)
         if not changed:
             return self._base, Snapshot(self._base.id, [])
-        entries = self._merge_small_packs(entries)
-        tree = self._write_index(entries) if entries else Tree()
         # A folder's time moves with what is in it, which is not worth a mention of its own.
-        notable = [path for path in changed if not _same_folder(old.get(path), entries.get(path))]
-        first = [shown(path) for path in heapq.nsmallest(100, notable or changed)]
-        edited = any(is_edit(path, old.get(path), entries.get(path)) for path in notable)
-        return tree, Snapshot(tree.id, first, edited)
+        notable = [path for path in paced(changed) if not _same_folder(old.get(path), entries.get(path))]
+        first = [shown(path) for path in heapq.nsmallest(100, paced(notable or changed))]
+        edited = any(is_edit(path, old.get(path), entries.get(path)) for path in paced(notable))
 
-    @cached_property
-    def _known(self) -> dict[str, Chunk]:
-        return _by_digest(self._base.entries)
+        has_new_data = self._written or self._buffer
+        if not has_new_data and any(path not in entries for path in paced(changed)):
+            self._room = None
+        elif small := self._packs_to_merge(entries):
+            entries = _using(self.move(_by_digest(entries), small), entries)
+            changed = differences(old, entries)
+        tree = self._write_layer(entries, changed) if entries else Tree()
+        return tree, Snapshot(tree.id, first, edited, self._stored)
+
+    def move(self, chunks: dict[str, Chunk], packs: Collection[str]) -> dict[str, Chunk]:
+        """Stores again those of the chunks that are in `packs`. Updates `chunks`, and returns it."""
+        moving = paced_sorted((chunk for chunk in paced(chunks.values()) if chunk.pack in packs), Chunk.place)
+        for chunk, data in zip(moving, self._packs.read(moving), strict=True):
+            chunks[chunk.digest] = self._append(chunk.position, chunk.digest, data)
+        return chunks
+
+    def write_whole_index(self, entries: Entries) -> str:
+        """Writes an index that overrides no other, and returns its id."""
+        return self._write_index(entries, entries, []).id
+
+    def _earlier(self, path: str, size: int) -> tuple[Chunk, ...]:
+        if path in self._base.entries:
+            return self._base.content(path).chunks
+        if size <= MIN_CHUNK:  # one chunk in either format, which its digest will find
+            return ()
+        # It may have been moved or copied.
+        if self._by_size is None:
+            self._by_size = {e.size: e for e in paced(self._base.entries.values()) if e.size > MIN_CHUNK}
+        return self._by_size[size].chunks if size in self._by_size else ()
+
+    def _add_chunk(self, position: int, data: memoryview) -> Chunk:
+        if self._by_digest is None:
+            self._by_digest = _by_digest(self._base.entries)
+        digest = digest_of(data)
+        if known := self._by_digest.get(digest):
+            return known.at(position)
+        chunk = self._by_digest[digest] = self._append(position, digest, data)
+        return chunk
+
+    def _append(self, position: int, digest: str, data: bytes | memoryview) -> Chunk:
+        stored = compress(data, self._compressor)
+        if len(self._buffer) + len(stored) > PACK_SIZE:
+            self._flush()
+        chunk = Chunk(position, len(data), digest, self._name, len(self._buffer), len(stored))
+        self._buffer += stored
+        return chunk
 
     def _start_pack(self) -> None:
         self._name, self._buffer = secrets.token_hex(8), bytearray()
 
     def _flush(self) -> None:
+        self._stored += len(self._buffer)
+        if self._room:
+            self._room(self._stored)
+        self._written.append(self._name)  # first, since a write that fails may still have left the object
         self._packs.objects.put(self._packs.folder, self._name, self._buffer)
-        self._written.append(self._name)
         self._start_pack()
 
-    def _append(self, position: int, digest: str, data: bytes) -> Chunk:
-        if len(self._buffer) + len(data) > PACK_SIZE:
-            self._flush()
-        chunk = self._known[digest] = Chunk(position, len(data), digest, self._name, len(self._buffer))
-        self._buffer += data
-        return chunk
-
-    def _merge_small_packs(self, entries: Entries) -> Entries:
-        chunks = _by_digest(entries).values()
+    def _packs_to_merge(self, entries: Entries) -> set[str]:
+        if len({chunk.pack for chunk in paced(chunks_of(entries))}) < MAX_SMALL_PACKS:
+            return set()
         used: Counter[str] = Counter()
-        for chunk in chunks:
-            used[chunk.pack] += chunk.length
+        for chunk in paced(_by_digest(entries).values()):
+            used[chunk.pack] += chunk.stored
         small = sorted(
             (size, pack) for pack, size in used.items() if size < SMALL_PACK and pack != self._name
         )
         if len(small) < MAX_SMALL_PACKS:
-            return entries
+            return set()
         count = total = 0
         for index, (size, _) in enumerate(small):
             if size <= total:
                 count = index + 1
             total += size
-        merged = {pack for _, pack in small[:count]}
-        moving = sorted((c for c in chunks if c.pack in merged), key=lambda c: (c.pack, c.offset))
-        for chunk, data in zip(moving, self._packs.read(moving), strict=True):
-            self._append(chunk.position, chunk.digest, data)
+        return {pack for _, pack in small[:count]}
 
-        def moved(entry: FileEntry) -> FileEntry:
-            if not any(chunk.pack in merged for chunk in entry.chunks):
-                return entry
-            return entry._replace(
-                chunks=tuple(self._known[c.digest]._replace(position=c.position) for c in entry.chunks)
-            )
-
-        return {path: moved(entry) for path, entry in entries.items()}
-
-    def _write_index(self, entries: Entries) -> Tree:
-        paths, bases = set(differences(self._base.entries, entries)), list(self._base.layers)
+    def _write_layer(self, entries: Entries, changed: list[str]) -> Tree:
+        paths, bases = dict.fromkeys(paced(changed)), list(self._base.layers)
         while bases and len(bases[-1].paths) < 2 * len(paths):
-            paths |= bases.pop().paths
-        if not bases:
-            paths = set(entries)  # nothing is left to override, so removals need no record
-        packs = {chunk.pack for entry in entries.values() for chunk in entry.chunks}
-        packs |= {self._name, *(layer.id.partition("-")[0] for layer in bases)}
-        header = {"format": FORMAT, "bases": [layer.id for layer in bases], "packs": sorted(packs)}
+            paths.update((path, None) for path in paced(bases.pop().paths))
+        # With nothing left to override, removals need no record.
+        return Tree(entries, (*bases, self._write_index(entries, paths if bases else entries, bases)))
 
-        start, compressor, ordered = len(self._buffer), zlib.compressobj(1), sorted(paths)
-        self._buffer += compressor.compress(json.dumps(header).encode())
-        for first in range(0, len(ordered), ROWS_PER_LINE):
-            rows = [(path, entries.get(path)) for path in ordered[first : first + ROWS_PER_LINE]]
-            self._buffer += compressor.compress(b"\n" + json.dumps(rows).encode())
-        self._buffer += compressor.flush()
-        layer = Layer(f"{self._name}-{start:x}-{len(self._buffer):x}", frozenset(paths))
+    def _write_index(self, entries: Entries, paths: Iterable[str], bases: list[Layer]) -> Layer:
+        packs = {chunk.pack for chunk in paced(chunks_of(entries))}
+        packs |= {self._name, *(Place.of(layer.id).pack for layer in bases)}
+        start, ordered = len(self._buffer), paced_sorted(paths)
+        for piece in encode([layer.id for layer in bases], sorted(packs), ordered, entries):
+            self._buffer += piece
+        layer = Layer(str(Place(self._name, start, len(self._buffer))), ordered)
         self._flush()
-        return Tree(entries, (*bases, layer))
+        return layer
+
+
+def _zeros(size: int) -> Iterator[bytes]:
+    for start in range(0, size, MAX_CHUNK):
+        yield bytes(min(MAX_CHUNK, size - start))
 
 
 def _by_digest(entries: Entries) -> dict[str, Chunk]:
-    return {chunk.digest: chunk for entry in entries.values() for chunk in entry.chunks}
+    return {chunk.digest: chunk for chunk in paced(chunks_of(entries))}
+
+
+def _using(chunks: dict[str, Chunk], entries: Entries) -> Entries:
+    """The same entries, with their data taken from `chunks`."""
+
+    def moved(entry: FileEntry) -> FileEntry:
+        old = paced(entry.chunks) if len(entry.chunks) > 1 else entry.chunks
+        new = tuple(chunks[chunk.digest].at(chunk.position) for chunk in old)
+        return entry if new == entry.chunks else entry._replace(chunks=new)
+
+    return {path: moved(entry) for path, entry in paced(entries.items())}
 
 
 def _same_folder(old: FileEntry | None, new: FileEntry | None) -> bool:

@@ -3,13 +3,15 @@
 import os
 import stat
 import time
-from itertools import groupby
+from itertools import chain, groupby, zip_longest
 from pathlib import Path
 
 from delphi_agent.errors import TooLarge
 from delphi_agent.workspace.capture import Known, Stamp, blocks, scan, settled
+from delphi_agent.workspace.chunks import cut
 from delphi_agent.workspace.cursor import WRITE, Cursor, unless_gone
-from delphi_agent.workspace.packs import Packs, digest_of
+from delphi_agent.workspace.paced import paced, paced_sorted
+from delphi_agent.workspace.packs import Packs
 from delphi_agent.workspace.tree import Entries, FileEntry, Tree, parent
 
 FileOwner = tuple[int, int] | None  # the uid and gid that the sandbox needs, if not the server's
@@ -20,12 +22,15 @@ def restore(root: Path, known: Known, tree: Tree, packs: Packs, owner: FileOwner
     os.chmod(root, 0o755)
     with Cursor(root, WRITE) as cursor:
         kept, disturbed = _prune(cursor, known, tree.entries)
-        new = {path: tree.entries[path] for path in sorted(tree.entries.keys() - kept.keys())}
+        missing = paced_sorted(path for path in paced(tree.entries) if path not in kept)
+        new = {path: tree.entries[path] for path in paced(missing)}
         for path, entry in new.items():
             _create(cursor, path, entry)
         _fill(cursor, new, packs)
         _link(cursor, root, new)
-        for path in sorted({*new, *map(parent, new), *disturbed} & tree.entries.keys()):
+        disturbed.update(paced(map(parent, new)))
+        folders = (path for path in paced(disturbed) if path in kept)
+        for path in paced_sorted(chain(new, folders)):
             kept[path] = _finish(cursor, path, tree.content(path), owner)
     return Known(tree, settled(kept, time.time_ns()))
 
@@ -42,7 +47,7 @@ def _prune(cursor: Cursor, known: Known, wanted: Entries) -> tuple[dict[str, Sta
     if wanted is known.tree.entries and known.covers(found):  # as at the start of nearly every run
         return found, set()
     kept, disturbed, files = {}, set(), {}
-    for path, stamp in found.items():
+    for path, stamp in paced(found.items()):
         entry = wanted.get(path)
         if not entry or entry.kind == "hardlink":
             continue
@@ -53,7 +58,7 @@ def _prune(cursor: Cursor, known: Known, wanted: Entries) -> tuple[dict[str, Sta
                     disturbed.add(path)
         elif stamp.inode not in files and _matches(cursor, path, stamp, entry, known):
             kept[path], files[stamp.inode] = stamp, path
-    for path, stamp in found.items():
+    for path, stamp in paced(found.items()):
         if path in kept:
             continue
         if stamp.inode in files and wanted.get(path) == FileEntry("hardlink", target=files[stamp.inode]):
@@ -77,8 +82,8 @@ def _matches(cursor: Cursor, path: str, stamp: Stamp, entry: FileEntry, known: K
             name = cursor.beside(path)
             return os.readlink(name, dir_fd=cursor.fd) == entry.target
         with cursor.open(path) as fd:
-            digests = [(position, digest_of(data)) for position, data in blocks(fd, entry.size)]
-        return digests == [(chunk.position, chunk.digest) for chunk in entry.chunks]
+            found = cut(blocks(fd, entry.size), entry.chunks)
+            return all(piece is chunk for piece, chunk in zip_longest(found, entry.chunks))
     return False
 
 
@@ -95,8 +100,8 @@ def _create(cursor: Cursor, path: str, entry: FileEntry) -> None:
 
 def _fill(cursor: Cursor, new: Entries, packs: Packs) -> None:
     """Writes the blocks in the order that they are stored, so that each pack is read once."""
-    pieces = [(path, chunk) for path, entry in new.items() for chunk in entry.chunks]
-    pieces.sort(key=lambda piece: (piece[1].pack, piece[1].offset))
+    unordered = ((path, chunk) for path, entry in paced(new.items()) for chunk in entry.chunks)
+    pieces = paced_sorted(unordered, lambda piece: piece[1].place())
     data = packs.read(chunk for _, chunk in pieces)
     for path, run in groupby(pieces, lambda piece: piece[0]):
         with cursor.open(path, os.O_WRONLY) as fd:
@@ -107,7 +112,7 @@ def _fill(cursor: Cursor, new: Entries, packs: Packs) -> None:
 
 
 def _link(cursor: Cursor, root: Path, new: Entries) -> None:
-    for path, entry in new.items():
+    for path, entry in paced(new.items()):
         if entry.kind == "hardlink":
             name = cursor.beside(path)
             with Cursor(root, WRITE) as source:

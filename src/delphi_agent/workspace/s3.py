@@ -13,9 +13,13 @@ from obstore.store import S3Store
 
 from delphi_agent.errors import Unavailable
 from delphi_agent.settings.schema import Settings
+from delphi_agent.workspace.objects import PARALLEL_REQUESTS
+from delphi_agent.workspace.paced import batches
 
 
 class S3Objects:
+    is_remote = True
+
     def __init__(self, location: str, settings: Settings) -> None:
         bucket, _, prefix = location.removeprefix("s3://").partition("/")
         options: dict[str, Any] = {
@@ -43,12 +47,17 @@ class S3Objects:
             return memoryview(self._store.get_range(f"{folder}/{name}", start=start, end=end))
 
     def names(self, folder: str) -> list[str]:
+        return list(self.sizes(folder))
+
+    def sizes(self, folder: str) -> dict[str, int]:
         with _translated():
-            return [found["path"].rpartition("/")[2] for page in self._store.list(folder) for found in page]
+            pages = self._store.list(folder)
+            return {found["path"].rpartition("/")[2]: found["size"] for page in pages for found in page}
 
     def copy(self, source: str, target: str, names: Collection[str]) -> None:
-        with _translated(), ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda name: self._store.copy(f"{source}/{name}", f"{target}/{name}"), names))
+        with _translated(), ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            for batch in batches(names, 8 * PARALLEL_REQUESTS):
+                list(pool.map(lambda name: self._store.copy(f"{source}/{name}", f"{target}/{name}"), batch))
 
     def delete(self, folder: str, names: Collection[str]) -> None:
         with _translated():

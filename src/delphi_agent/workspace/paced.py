@@ -1,0 +1,31 @@
+"""Loops and sorting for collections as large as a tree.
+
+One call of `sorted` or `set` on 250,000 paths holds the GIL, and so stops the event loop, until it returns.
+These work in small batches, with a checkpoint between them.
+"""
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from delphi_agent.capacity.file_work import checkpoint
+
+T = TypeVar("T")
+
+
+def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        checkpoint()
+        yield batch
+
+
+def paced(items: Iterable[T]) -> Iterator[T]:
+    """The same items, for a loop that spends a few microseconds on each."""
+    return chain.from_iterable(batches(items, 500))
+
+
+def paced_sorted(items: Iterable[T], key: Callable[[T], Any] | None = None) -> list[T]:
+    runs = [sorted(batch, key=key) for batch in batches(items, 2000)]  # type: ignore[type-var, arg-type]
+    return runs[0] if len(runs) == 1 else list(paced(heapq.merge(*runs, key=key)))  # type: ignore[arg-type]
