@@ -33,7 +33,7 @@ class Bench:
 
     async def call(self, tool, /, **arguments):
         call = ToolCall(id="call-1", name=tool.name, arguments=arguments)
-        return await tool.run(validate(tool, call), self.context)
+        return await tool.run(await validate(tool, call), self.context)
 
     async def text(self, tool, /, **arguments):
         return (await self.call(tool, **arguments)).text

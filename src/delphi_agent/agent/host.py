@@ -74,7 +74,7 @@ class Host:
 
     async def execute(self, call: ToolCall) -> Output:
         tool = find_tool(call, self.tools, self.offered)
-        return await tool.run(validate(tool, call), None)
+        return await tool.run(await validate(tool, call), None)
 
 
 def find_tool(call: ToolCall, tools: Mapping[str, Tool[Any]], offered: Sequence[Tool[Any]]) -> Tool[Any]:

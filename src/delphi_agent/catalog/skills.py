@@ -11,9 +11,9 @@ from typing import Any
 import orjson
 from pydantic import Field
 
-from delphi_agent.agent.arguments import check_schema
 from delphi_agent.catalog.documents import Document, printable, read_document
 from delphi_agent.data import Record, parse_json
+from delphi_agent.schemas.checks import admit_blocking
 
 SKILLS_MOUNT = "/skills"
 MAX_DESCRIPTION = 1024
@@ -109,7 +109,7 @@ def _args_schema(document: Document) -> dict[str, Any] | None:
         if not isinstance(written, str):
             written = orjson.dumps(document.typed("args_schema"), option=orjson.OPT_NON_STR_KEYS)
         schema: dict[str, Any] = parse_json(written)
-        check_schema(schema)
+        admit_blocking(schema)
     except (ValueError, TypeError) as error:
         raise ValueError(f"args_schema is not a usable JSON Schema: {error}") from None
     if schema.get("type", "object") != "object":

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from pydantic_core import to_json
 
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool, legal_name
 from delphi_agent.llm.messages import Image
+from delphi_agent.schemas.checks import compile_blocking
 from delphi_agent.settings.schema import McpServer
 from delphi_agent.tasks import cancel_all
 from delphi_agent.tools.context import ToolContext
@@ -111,7 +112,8 @@ class _Server:
 
     def _tool(self, client: "McpClient", listed: "types.Tool") -> Tool[ToolContext] | None:
         try:
-            _check_schema(listed.input_schema)
+            # A provider would refuse every request that offers a broken schema.
+            compile_blocking(listed.input_schema)
         except ValueError as error:
             log.warning("The tool %r of the MCP server %s is left out: %s", listed.name, self._name, error)
             return None
@@ -128,31 +130,6 @@ class _Server:
             category=Category.READONLY if read_only else Category.MUTATING,
             parallel=read_only,
         )
-
-
-def _check_schema(schema: dict[str, Any]) -> None:
-    """A provider would refuse every request that offers a broken schema.
-
-    This is laxer than the check for a caller's schema: real servers use patterns that we cannot run.
-    """
-    from jsonschema import Draft202012Validator, validators
-
-    from delphi_agent.agent import schemas
-
-    with schemas.guarded():
-        draft = validators.validator_for(schema, default=Draft202012Validator)
-        if fault := next(draft(draft.META_SCHEMA).iter_errors(schema), None):
-            raise ValueError(f"its input schema is invalid at {fault.json_path}")
-        loaded = schemas.load(orjson.dumps(schema))
-        for reference in _references(schema):
-            loaded.resolve(reference)
-
-
-def _references(part: Any) -> Iterator[str]:
-    if isinstance(part, dict) and isinstance(part.get("$ref"), str):
-        yield part["$ref"]
-    for child in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
-        yield from _references(child)
 
 
 async def _output(result: "types.CallToolResult", sees_images: bool) -> Output:

@@ -139,7 +139,7 @@ def _answered(
         if policy.access(tool) == "ask":
             answer = answer_to(call)
             if answer is None:
-                validate(tool, call)  # nobody is asked about a call with bad arguments
+                await validate(tool, call)  # nobody is asked about a call with bad arguments
                 raise Denied("Denied: the call was not approved.")
             if answer.decision == "deny":
                 raise Denied(f"Denied. {head(answer.message or 'The user said no.')[0]}")
@@ -155,7 +155,7 @@ def _answered(
 
 def _run(in_doubt: Callable[[ToolCall], bool]) -> ToolHandler:
     async def handle(tool: Tool[Any], call: ToolCall, context: ToolContext) -> Output:
-        arguments = validate(tool, call)
+        arguments = await validate(tool, call)
         reaches_out = tool.category == Category.EXECUTABLE and context.environment.networked
         if in_doubt(call) and (reaches_out or not tool.repeatable):
             raise ToolError(OUTCOME_UNKNOWN)

@@ -1,6 +1,5 @@
 """The way in: a chat request becomes a stream of events."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 
@@ -42,7 +41,7 @@ class Dispatcher:
         """Raises DelphiError for what is refused before a stream starts. The caller closes the stream."""
         check_namespace(caller.tenant, request.namespace)
         if request.tools or request.output_schema is not None:
-            await asyncio.to_thread(check_schemas, request)
+            await check_schemas(request)
         tenant, session_id = await self._tenants.get(caller.tenant), request.session_id or new_id("session")
         context = CommandContext(caller, tenant, request, self._readers, new_id("run"), session_id)
         self.under_way += 1

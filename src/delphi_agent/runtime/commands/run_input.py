@@ -3,13 +3,14 @@
 import base64
 from typing import Any
 
-from delphi_agent.agent.arguments import check_schema
+from delphi_agent.agent.pacing import paced
 from delphi_agent.errors import BadRequest, TooLarge
 from delphi_agent.llm.messages import Image, Text, UserMessage
 from delphi_agent.protocol.requests import Attachment, ChatRequest, NewSession
 from delphi_agent.runtime.commands.context import CommandContext
 from delphi_agent.runtime.run.registry import ToolRegistry
 from delphi_agent.runtime.sessions.transitions import merge_options
+from delphi_agent.schemas.checks import admit
 from delphi_agent.store.records import Options, RunInput, Session
 from delphi_agent.tools.images import MAX_IMAGE_BYTES, load_image
 from delphi_agent.workspace.workspaces import Workspaces
@@ -27,14 +28,13 @@ def options_of(request: NewSession) -> Options:
     )
 
 
-def check_schemas(request: ChatRequest) -> None:
-    """This is slow for large schemas, so call it in a thread."""
+async def check_schemas(request: ChatRequest) -> None:
     schemas: dict[str, Any] = {f"tools.{tool.name}.inputSchema": tool.input_schema for tool in request.tools}
     if request.output_schema is not None:
         schemas["outputSchema"] = request.output_schema
-    for name, schema in schemas.items():
+    async for name, schema in paced(schemas.items()):
         try:
-            check_schema(schema)
+            await admit(schema)
         except ValueError as error:
             raise BadRequest(f"{name}: {error}") from None
 

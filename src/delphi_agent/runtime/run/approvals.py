@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from delphi_agent.agent.arguments import validate
+from delphi_agent.agent.pacing import paced
 from delphi_agent.agent.tools import Tool, ToolError
 from delphi_agent.llm.messages import ToolCall
 from delphi_agent.protocol.runs import Answer, PendingInput
@@ -17,16 +18,16 @@ class InputNeeded(Exception):
         self.requests = requests
 
 
-def unanswered(
+async def unanswered(
     calls: Sequence[ToolCall], tools: Mapping[str, Tool[Any]], policy: Policy, answers: Mapping[str, Answer]
 ) -> list[PendingInput]:
     requests = []
-    for call in calls:
+    async for call in paced(calls):
         tool = tools.get(call.name)
         if not tool or policy.access(tool) != "ask" or call.id in answers:
             continue
         try:
-            args = validate(tool, call)
+            args = await validate(tool, call)
         except ToolError:
             continue  # the call will fail with this error, so nobody is asked
         kind = "tool" if isinstance(tool, ClientSideTool) else "approval"

@@ -57,7 +57,7 @@ class SessionHost(Host):
 
     async def before_finishing(self) -> None:
         reply = self.context.last()
-        if self._typed_output and reply and (correction := self._typed_output.check(reply.text)):
+        if self._typed_output and reply and (correction := await self._typed_output.check(reply.text)):
             await self.record(correction)
 
     async def before_model_call(self) -> None:
@@ -68,7 +68,7 @@ class SessionHost(Host):
 
     async def before_calls(self, calls: Sequence[ToolCall]) -> None:
         if self._tool_runner:
-            self._tool_runner.require_answers(calls)
+            await self._tool_runner.require_answers(calls)
 
     def guard(self, call: ToolCall) -> AbstractAsyncContextManager[Any]:
         return self._tool_runner.guard(call) if self._tool_runner else nullcontext()

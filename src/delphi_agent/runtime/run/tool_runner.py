@@ -61,15 +61,14 @@ class ToolRunner:
         run = self._lease.session.active
         return run.answers if run else {}
 
-    def require_answers(self, calls: Sequence[ToolCall]) -> None:
+    async def require_answers(self, calls: Sequence[ToolCall]) -> None:
         """Raises InputNeeded unless the caller has answered every call that needs it."""
-        if requests := approvals.unanswered(calls, self.tools, self._policy, self._answers):
+        if requests := await approvals.unanswered(calls, self.tools, self._policy, self._answers):
+            self.in_doubt = set()  # no call of a reply begins until all of them have their answers
             raise approvals.InputNeeded(requests)
 
     def doubt(self, open_calls: Sequence[ToolCall]) -> None:
         """After a takeover, notes which of the open calls the previous node may have begun."""
-        if approvals.unanswered(open_calls, self.tools, self._policy, self._answers):
-            return  # no call of a reply begins until all of them have their answers
         # Results are committed in order, so only the first open call can have begun, and those beside it.
         together = takewhile(
             lambda c: c.name in self.tools and self.tools[c.name].runs_side_by_side, open_calls

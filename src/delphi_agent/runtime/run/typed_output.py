@@ -5,10 +5,10 @@ from typing import Any
 
 import orjson
 
-from delphi_agent.agent.arguments import problems
 from delphi_agent.agent.turn import Stop
 from delphi_agent.data import nested_deeper, parse_json
 from delphi_agent.llm.messages import UserMessage
+from delphi_agent.schemas.checks import Checker
 
 MOST_CORRECTIONS = 2
 
@@ -28,10 +28,10 @@ class TypedOutput:
             f"It must match this JSON Schema:\n{orjson.dumps(self._schema).decode()}"
         )
 
-    def check(self, reply: str) -> UserMessage | None:
+    async def check(self, reply: str) -> UserMessage | None:
         """Keeps the reply's value, or returns a message that asks for a better reply, or raises Stop."""
         try:
-            self.value = self._parse(reply)
+            self.value = await self._parse(reply)
             return None
         except ValueError as error:
             if self._corrections == MOST_CORRECTIONS:
@@ -42,13 +42,16 @@ class TypedOutput:
                 "Reply with only the JSON value that the schema describes."
             )
 
-    def _parse(self, reply: str) -> Any:
+    async def _parse(self, reply: str) -> Any:
         """Models like to put a code fence around JSON, so the last fenced block will do."""
         parts = re.split(r"^```\w*\s*$", reply, flags=re.MULTILINE)
         try:
             value = parse_json(parts[-2] if len(parts) > 2 else reply)
         except ValueError as error:
             raise ValueError(f"it is not JSON ({error})") from None
-        if problem := ("it is nested too deeply" if nested_deeper(value) else problems(self._schema, value)):
-            raise ValueError(problem)
+        if nested_deeper(value):
+            raise ValueError("it is nested too deeply")
+        _, problems = await Checker(self._schema).check(value)
+        if problems:
+            raise ValueError(problems)
         return value
