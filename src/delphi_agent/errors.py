@@ -68,6 +68,13 @@ class StorageFull(TooLarge):
     code = "storage_limit"
 
 
+class DiskFull(StorageFull):
+    """The server's disk has no room for this, or none that the tenant may have."""
+
+    status, code = 503, "disk_full"
+    retry_after = 30
+
+
 class RateLimited(DelphiError):
     """The tenant is at a limit, and may try again after `retry_after` seconds."""
 

@@ -78,7 +78,8 @@ class World:
 
     def activate(self, session, run):
         input = RunInput(message=UserMessage.of(run.id))
-        opening = transitions.activate(session, run, input, "node", self.now)
+        steers = transitions.activate(session, run, input, "node", self.now)
+        opening = [*(steer.message for steer in steers), input.message]
         self.deliver(opening)
         numbers = [int(message.text) for message in opening]
         assert numbers == sorted(numbers)
@@ -154,7 +155,7 @@ class World:
         if step == "steers":
             taken = transitions.take_steers(session)
             assert not (taken and run.abort_requested)
-            self.deliver(taken)
+            self.deliver([steer.message for steer in taken])
         elif run.resumes > transitions.MOST_RESUMES:
             transitions.fail(session, run, Stop("RECOVERY_EXHAUSTED", ""), self.now)
         elif step == "fail":

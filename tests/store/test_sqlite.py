@@ -176,6 +176,7 @@ async def test_queries_use_indexes_and_never_sort(store, outsider):
     store._points.db.set_trace_callback(queries.append)
     store._pages.db.set_trace_callback(queries.append)
     store._reports.db.set_trace_callback(queries.append)
+    store._lists.db.set_trace_callback(queries.append)
     expected = [
         (store.due(9, Due(0, "acme", "s", 1), 9), "COVERING INDEX sessions_due ((wake_at,namespace,id)>"),
         (store.latest_in_project("acme", "user-1", "p"), "sessions_with_files"),

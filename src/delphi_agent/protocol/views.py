@@ -13,7 +13,7 @@ class PendingSteer(Record):
     """A steer that no run has taken yet."""
 
     id: str
-    text: str  # its first 10,000 characters
+    text: str  # its first 1,000 characters
     user_id: str
     created_at: str
 
@@ -34,6 +34,7 @@ class SessionView(Record):
     active_run_id: str | None
     queued_run_ids: list[str]
     pending_steers: list[PendingSteer] = Field(default_factory=list)
+    stored_bytes: int = 0  # its messages and all versions of its files, as the tenant's limit counts them
     created_at: str
     updated_at: str
 

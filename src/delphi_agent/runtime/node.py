@@ -103,7 +103,7 @@ class Node:
         self.subagent_slots = SubagentSlots(coordinator, settings.lease_ttl_ms, leases.renew_seconds)
         self._registry = ToolRegistry(settings.builtin_tools, tools)
         setups = RunSetups(
-            tenants, self._registry, workspaces, providers, sandbox, settings.strict_orchestrator
+            store, tenants, self._registry, workspaces, providers, sandbox, settings.strict_orchestrator
         )
         agents = AgentFactory(setups, branches, quotas, ledger, self.subagent_slots, store)
         recovery = Recovery(store, coordinator)

@@ -1,8 +1,8 @@
 """The store seam. An adapter holds only queries, and raises Unavailable when its database is away."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, Tombstone, UsageRow
@@ -25,6 +25,8 @@ class Write:
     # These two report the change itself, so they are stored if and only if the session is. See `settle`.
     audit_if_stored: Sequence[AuditRow] = ()
     usage_if_stored: Sequence[UsageRow] = ()
+    # Long texts by id, under session.key. An id that is there already is left alone.
+    blobs: Mapping[str, str] = field(default_factory=dict)
 
 
 class Due(NamedTuple):
@@ -63,7 +65,8 @@ class Store(Protocol):
 
         The stored key and version must equal the session's, and version 0 means that the tenant has no
         session of that id yet. The session is encoded before the first await. On success its `version` has
-        risen by one, in the store and in the object; otherwise the object is as it was.
+        risen by one and its `text_bytes` by what was written, in the store and in the object. Otherwise the
+        object is as it was.
         """
 
     async def settle(self) -> None:
@@ -79,7 +82,15 @@ class Store(Protocol):
         before: tuple[int, str] | None,
         limit: int,
     ) -> list[Session]:
-        """The ready ones, by (updated_at, id) descending, from below `before`. None matches all."""
+        """The ready ones, by (updated_at, id) descending, from below `before`. None matches all.
+
+        Large ones make a short page.
+        """
+
+    async def stored_bytes(self, tenant: str) -> int:
+        """The sum of `stored_bytes` over the tenant's sessions."""
+
+    async def blob(self, session_key: str, blob_id: str) -> str | None: ...
 
     async def latest_in_project(self, tenant: str, user: str, project: str) -> Session | None:
         """The user's ready session with the highest (files_changed_at, updated_at), of those with files."""
@@ -88,7 +99,7 @@ class Store(Protocol):
         """Those with wake_at <= now, by (wake_at, tenant, id), from above `after`. Every node polls this."""
 
     async def purge(self, session: Session) -> None:
-        """Removes the entries and runs under the session's key, and last the session if it has that key."""
+        """Removes all that is under the session's key, and last the session if it has that key."""
 
     async def entries(self, session_key: str, up_to: int, limit: int) -> list[Entry]:
         """By seq descending, from `up_to` down. Rows may share a seq. Large ones make a short page."""
@@ -96,7 +107,7 @@ class Store(Protocol):
     async def run(self, run_id: str) -> Run | None: ...
 
     async def runs(self, session_key: str, before: str | None, limit: int) -> list[Run]:
-        """By id descending, from below `before`."""
+        """By id descending, from below `before`. Large ones make a short page."""
 
     async def keep_receipt(self, receipt: Receipt) -> Receipt:
         """Stores it unless its key has one that has not expired, and returns the one that stands."""

@@ -37,12 +37,12 @@ from delphi_agent.store.rows import (
     PAGE_SIZE,
     SLICE,
     STORE_TIMEOUT,
+    Encoded,
     R,
     SessionRow,
     decode,
     ended_run_body,
     int64,
-    next_row,
     slices,
 )
 
@@ -64,9 +64,11 @@ INDEXES = {
             ["namespace", "user_id", "project_key", "files_changed_at", "updated_at", "id"],
             partialFilterExpression={"project_key": {"$exists": True}, "files_changed_at": {"$exists": True}},
         ),
+        IndexModel(["namespace", "stored_bytes"]),
         IndexModel(["reports.version"], partialFilterExpression=HAS_REPORTS),
     ],
     "entries": [IndexModel(["session_key", "seq", "id"], unique=True)],
+    "blobs": [IndexModel(["session_key", "id"], unique=True)],
     "runs": [IndexModel(["session_key", "_id"])],
     "receipts": [IndexModel(["expires_at"], expireAfterSeconds=0)],
     "tombstones": [IndexModel(["expires_at"], expireAfterSeconds=0)],
@@ -137,35 +139,34 @@ class MongoStore:
 
     async def commit(self, write: Write) -> bool:
         """Writes what the session refers to, and then the session with the report of its change."""
-        session = write.session
-        row = next_row(session) if session else None
-        if row:
-            fitting(row.body)
-        await write_side_by_side(self.db, await self._parts(write))
-        if session and row:
+        encoded = Encoded(write.session, write) if write.session else None
+        if encoded:
+            fitting(encoded.row.body)
+        await write_side_by_side(self.db, await self._parts(write, encoded))
+        if encoded:
+            row = encoded.row
             if not await self._compare_and_set(row, reports_of(write, row.version)):
                 # Under a key that no session has, nothing would ever remove what was just written.
-                if (write.entries or write.new_runs) and not await self._has_session(row.key):
+                if (write.entries or write.blobs or write.new_runs) and not await self._has_session(row.key):
                     await self._drop_children(row.key)
                 return False
-            session.version = row.version
+            encoded.note_stored()
         return True
 
     async def settle(self) -> None:
         await move_reports(self.db, {})
 
-    async def _parts(self, write: Write) -> dict[str, list[UpdateOne]]:
-        entries = []
-        if write.session:
-            key = write.session.key
+    async def _parts(self, write: Write, encoded: Encoded | None) -> dict[str, list[UpdateOne]]:
+        entries, blobs = [], []
+        if encoded:
+            key = encoded.row.key
             entries = [
-                upsert(
-                    {"session_key": key, "seq": e.seq, "id": e.id},
-                    "$set",
-                    {"body": fitting(e.model_dump_json())},
-                )
-                async for some in slices(write.entries)
-                for e in some
+                upsert({"session_key": key, "seq": e.seq, "id": e.id}, "$set", {"body": fitting(body)})
+                for e, body in encoded.entries
+            ]
+            blobs = [
+                upsert({"session_key": key, "id": blob_id}, "$setOnInsert", {"body": fitting(body)})
+                for blob_id, body in write.blobs.items()
             ]
         runs = [
             upsert(
@@ -177,7 +178,7 @@ class MongoStore:
         ]
         if write.ended_runs:
             runs += await self._endings(write.ended_runs, write.new_runs)
-        return {"entries": entries, "runs": runs, **ledger_updates(write.audit, write.usage)}
+        return {"entries": entries, "blobs": blobs, "runs": runs, **ledger_updates(write.audit, write.usage)}
 
     async def _endings(self, ended: Sequence[Run], new: Sequence[Run]) -> list[UpdateOne]:
         """A run ends only once, since this is written even by a node whose compare-and-set then fails."""
@@ -221,17 +222,26 @@ class MongoStore:
         return kind.model_validate_json(found["body"]) if found else None
 
     async def _page(
-        self, kind: type[R], collection: str, where: Document, order: list[str], limit: int
+        self,
+        kind: type[R],
+        collection: str,
+        where: Document,
+        order: list[str],
+        limit: int,
+        size: int = sys.maxsize,
     ) -> list[R]:
-        """The records that come first when sorted by `order`, descending."""
+        """The records that come first when sorted by `order`, descending, until they pass `size`."""
         if limit <= 0:  # to MongoDB, 0 means no limit
             return []
         sort = [(field, pymongo.DESCENDING) for field in order]
+        bodies = []
         with reaching():
-            found = (
-                await self.db[collection].find(where, {"body": 1}, sort=sort, limit=int64(limit)).to_list()
-            )
-        return await decode(kind, [document["body"] for document in found])
+            async with self.db[collection].find(where, {"body": 1}, sort=sort, limit=int64(limit)) as found:
+                async for document in found:
+                    bodies.append(document["body"])
+                    if (size := size - len(bodies[-1])) <= 0:
+                        break
+        return await decode(kind, bodies)
 
     async def session(self, tenant: str, session_id: str) -> Session | None:
         return await self._one(Session, "sessions", {"namespace": tenant, "id": session_id})
@@ -248,7 +258,21 @@ class MongoStore:
         where: Document = {name: value for name, value in wanted.items() if value is not None}
         if before:
             where |= below("updated_at", before[0], "id", before[1])
-        return await self._page(Session, "sessions", where, ["updated_at", "id"], limit)
+        return await self._page(Session, "sessions", where, ["updated_at", "id"], limit, PAGE_SIZE)
+
+    async def stored_bytes(self, tenant: str) -> int:
+        pipeline: list[Document] = [
+            {"$match": {"namespace": tenant}},
+            {"$group": {"_id": None, "bytes": {"$sum": "$stored_bytes"}}},
+        ]
+        with reaching():
+            sums = await (await self.db.sessions.aggregate(pipeline)).to_list()
+        return int(sums[0]["bytes"]) if sums else 0
+
+    async def blob(self, session_key: str, blob_id: str) -> str | None:
+        with reaching():
+            found = await self.db.blobs.find_one({"session_key": session_key, "id": blob_id}, {"body": 1})
+        return str(found["body"]) if found else None
 
     async def latest_in_project(self, tenant: str, user: str, project: str) -> Session | None:
         where: Document = {"namespace": tenant, "user_id": user, "project_key": project, "state": "ready"}
@@ -283,7 +307,7 @@ class MongoStore:
             await self.db.sessions.delete_one({"_id": session.key})
 
     async def _drop_children(self, session_key: str) -> None:
-        for collection in (self.db.entries, self.db.runs):
+        for collection in (self.db.entries, self.db.blobs, self.db.runs):
             while True:
                 with reaching():
                     some = await collection.find({"session_key": session_key}, ["_id"], limit=SLICE).to_list()
@@ -313,7 +337,7 @@ class MongoStore:
         where: Document = {"session_key": session_key}
         if before is not None:
             where["_id"] = {"$lt": before}
-        return await self._page(Run, "runs", where, ["_id"], limit)
+        return await self._page(Run, "runs", where, ["_id"], limit, PAGE_SIZE)
 
     async def keep_receipt(self, receipt: Receipt) -> Receipt:
         document = {"expires_at": date(receipt.expires_at), "body": receipt.model_dump_json()}

@@ -4,6 +4,8 @@ A session is one document that holds everything that two nodes could race on: th
 queue, the steers and the outbox. Each change to it is one compare-and-set of its version, so a store needs
 no transactions. The rules for changing it are in `runtime/sessions/transitions.py`.
 
+Each commit rewrites the document, so long texts are kept beside it, as blobs.
+
 Times are milliseconds since 1970.
 """
 
@@ -17,6 +19,7 @@ from delphi_agent.llm.messages import Message, Usage, UserMessage
 from delphi_agent.protocol.runs import Answer, ClientTool, FailureType, PendingInput, Status, SubagentState
 
 RECEIPT_LIFE_MS = 24 * 3600 * 1000
+PAGE_BYTES = 4096
 
 # Stored rows use the wire's word for a tenant.
 TenantName = Annotated[str, Field(alias="namespace")]
@@ -28,6 +31,7 @@ class Options(Stored):
     name: str | None = None
     agent: str | None = None
     system_prompt: str | None = None
+    system_prompt_blob: str | None = None  # in a session, a long prompt is in this blob instead
     provider: str | None = None
     model_id: str | None = None
 
@@ -105,7 +109,9 @@ class Steer(Stored):
     created_at: int
     # The session's version when it was accepted. Unlike a clock, this orders steers and runs exactly.
     order: int
-    message: UserMessage
+    message: UserMessage  # only its beginning, if it has a blob
+    size: int = 0  # of the whole message, in bytes
+    blob: str | None = None  # holds a long message
 
 
 class Compacting(Stored):
@@ -113,6 +119,14 @@ class Compacting(Stored):
 
     node_id: str
     abort_requested: bool = False
+
+
+class Pruned(Stored):
+    """Says which entries still have their files after a `prune`."""
+
+    through: int  # the seq of the newest entry at that time. Later entries have theirs
+    # The snapshots that were kept: the id that an entry names, and the id that it has since it was repacked.
+    kept: dict[str, str]
 
 
 class Session(Stored):
@@ -139,6 +153,9 @@ class Session(Stored):
     # head's after a navigate.
     last_changed_snapshot: str | None = None
     files_changed_at: int | None = None
+    pruned: Pruned | None = None
+    file_bytes: int | None = None  # of all its snapshots. None if they are from format 1, and not counted yet
+    text_bytes: int = 0  # of its entries and blobs. The store counts these
     active: RunState | None = None
     queue: list[RunState] = Field(default_factory=list)
     held_until: int | None = None  # after a failed snapshot, the queue waits for a caller until then
@@ -151,6 +168,11 @@ class Session(Stored):
     @property
     def lease_name(self) -> str:
         return lease_name(self.tenant, self.id)
+
+    @property
+    def stored_bytes(self) -> int:
+        """What counts against the tenant's limit. It goes in whole pages, and the document counts as one."""
+        return (((self.file_bytes or 0) + self.text_bytes) // PAGE_BYTES + 1) * PAGE_BYTES
 
     @property
     def active_id(self) -> str | None:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from delphi_agent.data import Record
+from delphi_agent.store.base import Write
 from delphi_agent.store.records import Run, Session
 
 T = TypeVar("T")
@@ -15,7 +16,7 @@ R = TypeVar("R", bound=Record)
 
 STORE_TIMEOUT = 5.0  # seconds that a call waits for its database
 SLICE = 200  # rows handled at a stretch
-PAGE_SIZE = 4 << 20  # characters of entries after which a page of them ends
+PAGE_SIZE = 4 << 20  # characters of records after which a page of them ends
 COUNTS = (
     "input_tokens",
     "output_tokens",
@@ -40,28 +41,44 @@ class SessionRow(NamedTuple):
     state: str
     wake_at: int | None
     files_changed_at: int | None
+    stored_bytes: int
     body: str
 
 
-def next_row(session: Session) -> SessionRow:
-    """The session as a commit leaves it, one version on."""
-    session.version += 1
-    try:
-        return SessionRow(
-            session.tenant,
-            session.id,
-            session.key,
-            session.version,
-            session.user_id,
-            session.project_key,
-            session.updated_at,
-            session.state,
-            session.wake_at,
-            session.files_changed_at,
-            session.model_dump_json(),
-        )
-    finally:
-        session.version -= 1
+class Encoded:
+    """A write's session as its commit leaves it, one version on, and the bodies of its entries."""
+
+    def __init__(self, session: Session, write: Write) -> None:
+        self._session = session
+        self.entries = [(entry, entry.model_dump_json()) for entry in write.entries]
+        self.size = sum(_bytes(body) for _, body in self.entries) + sum(map(_bytes, write.blobs.values()))
+        before = session.version, session.text_bytes
+        self._after = session.version + 1, session.text_bytes + self.size
+        self.note_stored()
+        try:
+            self.row = SessionRow(
+                session.tenant,
+                session.id,
+                session.key,
+                session.version,
+                session.user_id,
+                session.project_key,
+                session.updated_at,
+                session.state,
+                session.wake_at,
+                session.files_changed_at,
+                session.stored_bytes,
+                session.model_dump_json(),
+            )
+        finally:
+            session.version, session.text_bytes = before
+
+    def note_stored(self) -> None:
+        self._session.version, self._session.text_bytes = self._after
+
+
+def _bytes(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
 
 
 def ended_run_body(stored: str, run: Run) -> str:

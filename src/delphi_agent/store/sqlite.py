@@ -16,11 +16,11 @@ from delphi_agent.store import sqlite_queries as sql
 from delphi_agent.store.base import Due, Write
 from delphi_agent.store.formats import readable_format, require_current
 from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, Tombstone, UsageRow
-from delphi_agent.store.rows import COUNTS, SLICE, SessionRow, decode, ended_run_body, int64, next_row
-from delphi_agent.store.sqlite_erasure import erase_traces
-from delphi_agent.store.sqlite_file import Connection, Writer, patiently
-
-LARGE = 256 * 1024  # characters of JSON that are worth a trip to the thread
+from delphi_agent.store.rows import COUNTS, Encoded, SessionRow, decode, ended_run_body, int64
+from delphi_agent.store.sqlite_erasure import erase_traces, shrink
+from delphi_agent.store.sqlite_file import Connection, patiently
+from delphi_agent.store.sqlite_reserve import Reserve
+from delphi_agent.store.sqlite_writer import Writer
 
 Statement = tuple[str, Sequence[Any]]
 
@@ -55,24 +55,29 @@ class SqliteStore:
 
     async def open(self, keys_only: bool = False) -> None:
         with self._explaining():
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # Only a new file is touched: closing a descriptor drops the process's locks on that file.
-            with suppress(FileExistsError):
-                self.path.touch(mode=0o600, exist_ok=False)
             self.id = await patiently(asyncio.to_thread, self._prepare, keys_only)
+            await patiently(asyncio.to_thread, self._connect)
+        self._keys_only, self._is_open = keys_only, True
+
+    def _connect(self) -> None:
         # Each kind of call has a connection, so that a slow kind never holds up a quick one.
-        writes, self._points, self._pages, self._reports = (Connection(self.path) for _ in range(4))
-        await writes.read("PRAGMA synchronous = FULL")
-        await writes.read("PRAGMA cache_spill = OFF")  # only COMMIT writes to the disk
-        await writes.read("PRAGMA secure_delete = ON")  # what is deleted is overwritten with zeros
-        await writes.read(f"PRAGMA journal_size_limit = {16 << 20}")
-        self._writes, self._writer, self._keys_only = writes, Writer(writes), keys_only
-        self._is_open = True
+        self._points, self._pages, self._lists, self._reports = (Connection(self.path) for _ in range(4))
+        self._writes = writes = Connection(self.path)
+        writes.value("PRAGMA synchronous = FULL")
+        writes.value("PRAGMA cache_spill = OFF")  # only COMMIT writes to the disk
+        writes.value("PRAGMA secure_delete = ON")  # what is deleted is overwritten with zeros
+        writes.value(f"PRAGMA journal_size_limit = {16 << 20}")
+        self._writer = Writer(writes, Reserve(self.path.parent))
 
     def _prepare(self, keys_only: bool) -> str:
         """Makes the tables of a new file, and returns the store's id."""
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Only a new file is touched: closing a descriptor drops the process's locks on that file.
+        with suppress(FileExistsError):
+            self.path.touch(mode=0o600, exist_ok=False)
         with closing(sqlite3.connect(self.path, timeout=0, isolation_level=None)) as db:
             if db.execute(sql.FORMAT_AND_TABLES).fetchone() == (0, 0):
+                db.execute("PRAGMA auto_vacuum = INCREMENTAL")  # so that the file can shrink
                 db.execute("PRAGMA journal_mode = WAL")
                 db.execute("BEGIN IMMEDIATE")
                 if db.execute(sql.FORMAT_AND_TABLES).fetchone() == (0, 0):  # no other process came first
@@ -88,8 +93,8 @@ class SqliteStore:
     async def close(self) -> None:
         if self._is_open:
             self._is_open = False
-            await self._writer.finish()
-            for reader in (self._points, self._pages, self._reports):
+            await self._writer.close()
+            for reader in (self._points, self._pages, self._lists, self._reports):
                 await reader.close()
             if not self._keys_only:
                 await erase_traces(self._writes)
@@ -99,42 +104,38 @@ class SqliteStore:
         await self._points.read(sql.STORE_ID)
 
     async def commit(self, write: Write) -> bool:
-        row = next_row(write.session) if write.session else None
+        encoded = Encoded(write.session, write) if write.session else None
         if_won: list[Statement] = []
-        if row:
-            # `slices` would do, but an async generator costs too much for every commit.
-            for done, entry in enumerate(write.entries, 1):
-                if_won.append((sql.PUT_ENTRY, (row.key, entry.seq, entry.id, entry.model_dump_json())))
-                if done % SLICE == 0:
-                    await asyncio.sleep(0)
-        if_won += [(sql.ADD_RUN, (run.id, run.session_key, run.model_dump_json())) for run in write.new_runs]
+        if encoded:
+            key = encoded.row.key
+            if_won += [(sql.PUT_ENTRY, (key, entry.seq, entry.id, body)) for entry, body in encoded.entries]
+            if_won += [(sql.ADD_BLOB, (key, blob_id, body)) for blob_id, body in write.blobs.items()]
+        runs = [(run.id, run.session_key, run.model_dump_json()) for run in write.new_runs]
+        if_won += [(sql.ADD_RUN, run) for run in runs]
         if_won += ledger_statements(write.audit_if_stored, write.usage_if_stored)
         always = ledger_statements(write.audit, write.usage)
 
-        async def job(connection: Connection) -> bool:
-            won = not row or await compare_and_set(connection, row)
-            for done, statement in enumerate(always + if_won if won else always, 1):
-                await change(connection, *statement)
-                if done % SLICE == 0:
-                    await asyncio.sleep(0)
+        def job(connection: Connection) -> bool:
+            won = not encoded or compare_and_set(connection, encoded.row)
+            for statement in always + if_won if won else always:
+                connection.change(*statement)
             for run in write.ended_runs if won else ():
                 if stored := connection.value(sql.RUN, (run.id,)):
-                    await change(connection, sql.REPLACE_RUN, (run.id, ended_run_body(stored, run)))
+                    connection.change(sql.REPLACE_RUN, (run.id, ended_run_body(stored, run)))
             return won
 
-        won = await self._writer.run(job)
-        if won and row and write.session:
-            write.session.version = row.version
+        size = encoded.size + sum(len(body) for *_, body in runs) if encoded else 0
+        won = await self._writer.run(job, size)
+        if won and encoded:
+            encoded.note_stored()
         return won
 
     async def settle(self) -> None:
         """Each commit has put all of its rows in place already."""
 
     async def _change(self, statement: str, *values: Any) -> int:
-        """A write of its own. It runs in the thread, since what it deletes may be large."""
-        return await self._writer.run(
-            lambda connection: connection.in_thread(connection.change, statement, values)
-        )
+        """A small write of its own."""
+        return await self._writer.run(lambda connection: connection.change(statement, values))
 
     async def session(self, tenant: str, session_id: str) -> Session | None:
         body = await self._points.read(sql.SESSION, (tenant, session_id))
@@ -152,7 +153,15 @@ class SqliteStore:
         values = {"namespace": tenant, "user": user, "project": project, "limit": int64(limit)}
         values |= {"updated_at": int64(updated_at), "id": below}
         query = sql.sessions(user is not None, project is not None)
-        return await decode(Session, await self._pages.scan(query, values))
+        return await decode(Session, await self._lists.scan(query, values))
+
+    async def stored_bytes(self, tenant: str) -> int:
+        lists = self._lists
+        return int(await patiently(lists.in_thread, lists.value, sql.STORED_BYTES, (tenant,)))
+
+    async def blob(self, session_key: str, blob_id: str) -> str | None:
+        body: str | None = await self._points.read(sql.BLOB, (session_key, blob_id))
+        return body
 
     async def latest_in_project(self, tenant: str, user: str, project: str) -> Session | None:
         body = await self._points.read(sql.LATEST_IN_PROJECT, (tenant, user, project))
@@ -164,16 +173,17 @@ class SqliteStore:
         return [Due(*orjson.loads(line)) for line in lines]
 
     async def purge(self, session: Session) -> None:
-        for drop_some in (sql.DROP_SOME_ENTRIES, sql.DROP_SOME_RUNS):
-            while await self._change(drop_some, session.key) == SLICE:
-                pass
-
-        async def job(connection: Connection) -> None:
+        def drop_some(connection: Connection) -> bool:
+            tables = ("entries", "blobs", "runs")
+            if any(connection.change(sql.drop_some(table), (session.key,)) for table in tables):
+                return True
             connection.change(sql.SET_NEEDS_VACUUM, (True,))
-            values = (session.tenant, session.id, session.key)
-            await connection.in_thread(connection.change, sql.DROP_SESSION, values)
+            connection.change(sql.DROP_SESSION, (session.tenant, session.id, session.key))
+            return False
 
-        await self._writer.run(job)
+        while await self._writer.run(drop_some, sql.DROPPED_AT_ONCE, frees_space=True):
+            pass
+        await shrink(self._writer, self._lists)
 
     async def entries(self, session_key: str, up_to: int, limit: int) -> list[Entry]:
         return await decode(
@@ -186,13 +196,13 @@ class SqliteStore:
 
     async def runs(self, session_key: str, before: str | None, limit: int) -> list[Run]:
         if before is None:
-            return await decode(Run, await self._pages.scan(sql.NEWEST_RUNS, (session_key, int64(limit))))
-        return await decode(Run, await self._pages.scan(sql.RUNS_BEFORE, (session_key, before, int64(limit))))
+            return await decode(Run, await self._lists.scan(sql.NEWEST_RUNS, (session_key, int64(limit))))
+        return await decode(Run, await self._lists.scan(sql.RUNS_BEFORE, (session_key, before, int64(limit))))
 
     async def keep_receipt(self, receipt: Receipt) -> Receipt:
         values = {"key": receipt.key, "expires_at": receipt.expires_at, "body": receipt.model_dump_json()}
 
-        async def job(connection: Connection) -> Any:
+        def job(connection: Connection) -> Any:
             now = now_ms()
             connection.change(sql.DROP_SOME_EXPIRED_RECEIPTS, (now,))
             connection.change(sql.KEEP_RECEIPT, values | {"now": now})
@@ -206,7 +216,7 @@ class SqliteStore:
     async def put_tombstone(self, tombstone: Tombstone) -> None:
         values = (tombstone.key, tombstone.deleted_at, tombstone.expires_at, tombstone.model_dump_json())
 
-        async def job(connection: Connection) -> None:
+        def job(connection: Connection) -> None:
             connection.change(sql.DROP_SOME_EXPIRED_TOMBSTONES, (now_ms(),))
             connection.change(sql.PUT_TOMBSTONE, values)
 
@@ -226,7 +236,7 @@ class SqliteStore:
                 return []
             below = min(below, (timestamp, before))
         values = (tenant, int64(start), *below, int64(limit))
-        return await decode(AuditRow, await self._pages.scan(sql.AUDIT, values))
+        return await decode(AuditRow, await self._lists.scan(sql.AUDIT, values))
 
     async def usage(
         self,
@@ -267,18 +277,9 @@ def ledger_statements(audit: Sequence[AuditRow], usage: Sequence[UsageRow]) -> l
     return statements
 
 
-async def change(connection: Connection, statement: str, values: Sequence[Any]) -> int:
-    """Runs a statement of a commit. A record's JSON is always the last value."""
-    body = values[-1]
-    if isinstance(body, str) and len(body) > LARGE:
-        return await connection.in_thread(connection.change, statement, values)
-    return connection.change(statement, values)
-
-
-async def compare_and_set(connection: Connection, row: SessionRow) -> bool:
+def compare_and_set(connection: Connection, row: SessionRow) -> bool:
     if row.version == 1:
-        return bool(await change(connection, sql.ADD_SESSION, row))
+        return bool(connection.change(sql.ADD_SESSION, row))
     return bool(
-        await change(connection, sql.REPLACE_SESSION_BODY, row)
-        or await change(connection, sql.REPLACE_SESSION, row)
+        connection.change(sql.REPLACE_SESSION_BODY, row) or connection.change(sql.REPLACE_SESSION, row)
     )

@@ -1,8 +1,9 @@
 """A SQLite file as an event loop can use it.
 
-sqlite3 lets go of the GIL several times for each statement and row, and a busy loop makes a thread wait to
-get it back each time. So small statements run on the loop, where they take microseconds and never wait for
-a lock. A thread gets what is slow, as one statement: a COMMIT with its fsync, a large write, a long read.
+Any statement may have to wait for the disk, so each connection runs its statements in a thread of its own.
+But sqlite3 lets go of the GIL several times for each statement and row, and a busy loop makes the thread wait
+to get it back each time. So the loop stands aside for a call that should take microseconds, and goes on with
+its other work if the call has not ended within a millisecond.
 """
 
 import asyncio
@@ -15,13 +16,14 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from delphi_agent.capacity.budget import Budget
 from delphi_agent.errors import Unavailable
 from delphi_agent.store.rows import STORE_TIMEOUT
 
 T = TypeVar("T")
 Values = Sequence[Any] | Mapping[str, Any]
-Job = Callable[["Connection"], Awaitable[T]]
 
+HEAD_START_SECONDS = 0.001
 LATE = 0.001  # seconds after which a thread may be waiting for the GIL
 
 
@@ -50,60 +52,87 @@ def make_way(future: asyncio.Future[Any], waited: float) -> None:
         future.get_loop().call_later(delay, make_way, future, waited + delay)
 
 
+class _Call:
+    """A function on its way to a connection's thread, and its outcome on the way back."""
+
+    __slots__ = ("args", "ended", "function", "future", "outcome")
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
+        self.function, self.args = function, args
+        self.outcome: Any = None
+        self.future: asyncio.Future[Any] | None = None  # set once the loop has gone on without the outcome
+        self.ended = threading.Lock()  # held until there is an outcome
+        self.ended.acquire()
+
+    def run(self) -> None:
+        if not (self.future and self.future.cancelled()):
+            try:
+                self.outcome = self.function(*self.args)
+            except Exception as error:
+                self.outcome = error
+
+    def report(self) -> None:
+        self.ended.release()
+        if future := self.future:
+            with suppress(RuntimeError):  # the loop has closed
+                future.get_loop().call_soon_threadsafe(settle, future, self.outcome)
+
+
 class Connection:
-    """A connection, with a thread for its slow calls. Waking that costs far less than an executor does."""
+    """A connection, with a thread for its calls. Waking that costs far less than an executor does."""
 
     def __init__(self, path: Path) -> None:
+        """Opens the file, so call it in a thread."""
         self.db = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
-        self._calls: SimpleQueue[tuple[asyncio.Future[Any], Callable[..., Any], Any] | None] = SimpleQueue()
+        self._calls: SimpleQueue[_Call | None] = SimpleQueue()
+        self._sent = self._served = 0
+        self._turns = Budget("sqlite_scans", 1, "store")  # so that tenants take turns at long reads
         self._thread: threading.Thread | None = None
 
-    def in_thread(self, call: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    def in_thread(self, function: Callable[..., T], *args: Any, quick: bool = False) -> asyncio.Future[T]:
+        """`quick` says that the call should take microseconds, and is worth standing aside for."""
         if not self._thread:
             self._thread = threading.Thread(target=self._serve, name="sqlite", daemon=True)
             self._thread.start()
-        loop = asyncio.get_running_loop()
+        loop, call = asyncio.get_running_loop(), _Call(function, args)
         future: asyncio.Future[T] = loop.create_future()
-        self._calls.put((future, call, args))
-        loop.call_later(LATE, make_way, future, LATE)
+        # A thread that is still at an earlier call may be stuck on the disk, and is not waited for again.
+        stand_aside = quick and self._served == self._sent
+        self._sent += 1
+        self._calls.put(call)
+        if not (stand_aside and call.ended.acquire(timeout=HEAD_START_SECONDS)):
+            call.future = future
+            if call.ended.locked():  # otherwise it has ended just now, perhaps without seeing the future
+                loop.call_later(LATE, make_way, future, LATE)
+                return future
+        settle(future, call.outcome)
         return future
 
     def _serve(self) -> None:
-        while request := self._calls.get():
-            self._answer(*request)
-            del request  # it may be large, and the next may be long in coming
-
-    @staticmethod
-    def _answer(future: asyncio.Future[Any], call: Callable[..., Any], args: Any) -> None:
-        if future.cancelled():
-            return
-        try:
-            outcome = call(*args)
-        except Exception as error:
-            outcome = error
-        with suppress(RuntimeError):  # the loop has closed
-            future.get_loop().call_soon_threadsafe(settle, future, outcome)
+        while call := self._calls.get():
+            call.run()
+            self._served += 1
+            call.report()
+            del call  # it may be large, and the next may be long in coming
 
     def change(self, sql: str, values: Values = ()) -> int:
-        """Runs a statement, and returns the number of rows that it changed."""
+        """Runs a statement, and returns the number of rows that it changed. For use in the thread."""
         return self.db.execute(sql, values).rowcount
 
     def value(self, sql: str, values: Values = ()) -> Any:
-        """The first column of a query's only row, or None."""
+        """The first column of a query's only row, or None. For use in the thread."""
         rows = self.db.execute(sql, values).fetchall()
         return rows[0][0] if rows else None
 
     async def read(self, sql: str, values: Values = ()) -> Any:
-        """Like `value`, for a look-up by key. Runs on the loop."""
-        return await patiently(self._on_loop, sql, values)
-
-    async def _on_loop(self, sql: str, values: Values) -> Any:
-        return self.value(sql, values)
+        """Like `value`, for a look-up by key."""
+        return await patiently(lambda: self.in_thread(self.value, sql, values, quick=True))
 
     async def scan(self, sql: str, values: Values) -> list[str]:
         """A query's `body` column of one-line JSON. To keep its order, the query needs a LIMIT."""
         joined = f"SELECT group_concat(body, char(10)) FROM ({sql})"
-        lines: str | None = await patiently(self.in_thread, self.value, joined, values)
+        with await self._turns.take(timeout=None):
+            lines: str | None = await patiently(self.in_thread, self.value, joined, values)
         return lines.split("\n") if lines else []
 
     async def close(self) -> None:
@@ -122,58 +151,3 @@ async def patiently(call: Callable[..., Awaitable[T]], *args: Any) -> T:
             if not is_busy(error) or time.monotonic() > deadline:
                 raise unavailable(error) from error
         await asyncio.sleep(0.001)
-
-
-class Writer:
-    """Group commit: the jobs that arrive during one fsync share the next transaction."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._waiting: list[tuple[Job[Any], asyncio.Future[Any]]] = []
-        self._task: asyncio.Task[None] | None = None
-
-    def run(self, job: Job[T]) -> asyncio.Future[T]:
-        """The job's result, once its changes are on disk. It runs again if another in its batch fails."""
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting.append((job, future))
-        if not self._task or self._task.done():
-            self._task = asyncio.create_task(self._drain(), name="sqlite-writer")
-        return future
-
-    async def finish(self) -> None:
-        """Waits for the jobs that have arrived."""
-        if self._task:
-            await asyncio.wait([self._task])
-
-    async def _drain(self) -> None:
-        while self._waiting:
-            try:
-                await self._connection.read("BEGIN IMMEDIATE")
-            except Unavailable as error:
-                for _, future in self._take():
-                    settle(future, Unavailable(error.message))
-            else:
-                await self._commit(self._take())
-
-    def _take(self) -> list[tuple[Job[Any], asyncio.Future[Any]]]:
-        batch, self._waiting = self._waiting, []
-        return [(job, future) for job, future in batch if not future.cancelled()]
-
-    async def _commit(self, batch: list[tuple[Job[Any], asyncio.Future[Any]]]) -> None:
-        connection = self._connection
-        results = []
-        try:
-            for job, _ in batch:
-                results.append(await job(connection))
-            await connection.in_thread(connection.db.commit)
-        except Exception as error:
-            # Redoing the others after a rare failure is cheaper than a savepoint around every job.
-            failed = [batch.pop(len(results))] if len(results) < len(batch) else batch
-            for _, future in failed:
-                settle(future, unavailable(error) if isinstance(error, sqlite3.Error) else error)
-            self._waiting[:0] = [(job, future) for job, future in batch if not future.done()]
-            with suppress(sqlite3.Error):
-                await connection.in_thread(connection.db.rollback)
-        else:
-            for (_, future), result in zip(batch, results, strict=True):
-                settle(future, result)

@@ -7,17 +7,19 @@ its value.
 from delphi_agent.store.formats import FORMAT
 from delphi_agent.store.rows import COUNTS, PAGE_SIZE, SLICE, SessionRow
 
+DROPPED_AT_ONCE = 512 << 10  # characters
+
 SCHEMA = f"""
 CREATE TABLE meta (store_id TEXT NOT NULL, needs_vacuum INTEGER NOT NULL DEFAULT 0);
 INSERT INTO meta (store_id) VALUES (lower(hex(randomblob(16))));
 
 CREATE TABLE sessions (
     namespace TEXT, id TEXT, key TEXT, version INTEGER, user_id TEXT, project_key TEXT,
-    updated_at INTEGER, state TEXT, wake_at INTEGER, files_changed_at INTEGER, body TEXT,
-    UNIQUE (namespace, id)
+    updated_at INTEGER, state TEXT, wake_at INTEGER, files_changed_at INTEGER, stored_bytes INTEGER,
+    body TEXT, UNIQUE (namespace, id)
 );
 CREATE INDEX sessions_due ON sessions (wake_at, namespace, id, version) WHERE wake_at IS NOT NULL;
-CREATE INDEX sessions_of_tenant ON sessions (namespace, updated_at, id);
+CREATE INDEX sessions_of_tenant ON sessions (namespace, updated_at, id, stored_bytes);
 CREATE INDEX sessions_of_user ON sessions (namespace, user_id, updated_at, id);
 CREATE INDEX sessions_of_project ON sessions (namespace, project_key, updated_at, id)
     WHERE project_key IS NOT NULL;
@@ -28,6 +30,8 @@ CREATE INDEX sessions_with_files
 CREATE TABLE entries (
     session_key TEXT, seq INTEGER, id TEXT, size INTEGER, body TEXT, UNIQUE (session_key, seq, id)
 );
+
+CREATE TABLE blobs (session_key TEXT, id TEXT, size INTEGER, body TEXT, UNIQUE (session_key, id));
 
 CREATE TABLE runs (id TEXT UNIQUE, session_key TEXT, body TEXT);
 CREATE INDEX runs_of_session ON runs (session_key, id);
@@ -68,14 +72,14 @@ ADD_SESSION = f"""
     VALUES ({", ".join("?" for _ in SessionRow._fields)})"""
 # Setting a column rewrites its indexes even with the same value, so this one is tried first.
 REPLACE_SESSION_BODY = """
-    UPDATE sessions SET version = ?4, body = ?11
+    UPDATE sessions SET version = ?4, body = ?12
     WHERE namespace = ?1 AND id = ?2 AND key = ?3 AND version = ?4 - 1
         AND user_id = ?5 AND project_key IS ?6 AND updated_at = ?7 AND state = ?8 AND wake_at IS ?9
-        AND files_changed_at IS ?10"""
+        AND files_changed_at IS ?10 AND stored_bytes = ?11"""
 REPLACE_SESSION = """
     UPDATE sessions
     SET version = ?4, user_id = ?5, project_key = ?6, updated_at = ?7, state = ?8, wake_at = ?9,
-        files_changed_at = ?10, body = ?11
+        files_changed_at = ?10, stored_bytes = ?11, body = ?12
     WHERE namespace = ?1 AND id = ?2 AND key = ?3 AND version = ?4 - 1"""
 
 SESSION = "SELECT body FROM sessions WHERE namespace = ? AND id = ?"
@@ -91,13 +95,44 @@ DUE = """
 DROP_SESSION = "DELETE FROM sessions WHERE namespace = ? AND id = ? AND key = ?"
 
 
-def sessions(by_user: bool, by_project: bool) -> str:
+STORED_BYTES = "SELECT total(stored_bytes) FROM sessions WHERE namespace = ?"
+
+
+def within(size: int, table: str, rows: str) -> str:
+    """The rowids, as `place`, of a query's rows up to the one that takes them past `size`.
+
+    `rows` is the query from its WHERE on. No more than one body at a time is in memory.
+    """
+    length = "size" if table in ("entries", "blobs") else "length(body)"
     return f"""
-        SELECT body FROM sessions
+        SELECT place FROM (
+            SELECT place, total(size) OVER (ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS ahead
+            FROM (SELECT rowid AS place, {length} AS size FROM {table} {rows})
+        ) WHERE ahead < {size}"""
+
+
+def page(table: str, rows: str) -> str:
+    """The bodies of a query's rows, ending early if they are large."""
+    places = within(PAGE_SIZE, table, rows)
+    return f"SELECT (SELECT body FROM {table} WHERE rowid = place) AS body FROM ({places}) LIMIT -1"
+
+
+def sessions(by_user: bool, by_project: bool) -> str:
+    rows = f"""
         WHERE namespace = :namespace AND state = 'ready' AND (updated_at, id) < (:updated_at, :id)
             {"AND user_id = :user" if by_user else ""} {"AND project_key = :project" if by_project else ""}
         ORDER BY updated_at DESC, id DESC LIMIT :limit"""
+    return page("sessions", rows)
 
+
+def drop_some(table: str) -> str:
+    """Deleting overwrites each page through the log, so it needs as much free space as it deletes."""
+    places = within(DROPPED_AT_ONCE, table, f"WHERE session_key = ? LIMIT {SLICE}")
+    return f"DELETE FROM {table} WHERE rowid IN ({places})"
+
+
+ADD_BLOB = "INSERT OR IGNORE INTO blobs (session_key, id, size, body) VALUES (?1, ?2, length(?3), ?3)"
+BLOB = "SELECT body FROM blobs WHERE session_key = ? AND id = ?"
 
 PUT_ENTRY = """
     INSERT INTO entries (session_key, seq, id, size, body) VALUES (?1, ?2, ?3, length(?4), ?4)
@@ -112,16 +147,12 @@ ENTRIES = f"""
             ORDER BY seq DESC, id DESC LIMIT ?3
         )
     ) WHERE ahead < {PAGE_SIZE} LIMIT ?3"""
-DROP_SOME_ENTRIES = f"""
-    DELETE FROM entries WHERE rowid IN (SELECT rowid FROM entries WHERE session_key = ? LIMIT {SLICE})"""
 
 ADD_RUN = "INSERT OR IGNORE INTO runs (id, session_key, body) VALUES (?, ?, ?)"
 REPLACE_RUN = "UPDATE runs SET body = ?2 WHERE id = ?1"
 RUN = "SELECT body FROM runs WHERE id = ?"
-NEWEST_RUNS = "SELECT body FROM runs WHERE session_key = ? ORDER BY id DESC LIMIT ?"
-RUNS_BEFORE = "SELECT body FROM runs WHERE session_key = ? AND id < ? ORDER BY id DESC LIMIT ?"
-DROP_SOME_RUNS = f"""
-    DELETE FROM runs WHERE rowid IN (SELECT rowid FROM runs WHERE session_key = ? LIMIT {SLICE})"""
+NEWEST_RUNS = page("runs", "WHERE session_key = ? ORDER BY id DESC LIMIT ?")
+RUNS_BEFORE = page("runs", "WHERE session_key = ? AND id < ? ORDER BY id DESC LIMIT ?")
 
 KEEP_RECEIPT = """
     INSERT INTO receipts (key, expires_at, body) VALUES (:key, :expires_at, :body) ON CONFLICT (key) DO UPDATE

@@ -1,6 +1,7 @@
 """Copying a path of one session's tree, with its files, into a new session."""
 
 from delphi_agent.runtime.sessions import transitions
+from delphi_agent.runtime.sessions.blobs import whole_options
 from delphi_agent.runtime.sessions.entries import size_of, walk
 from delphi_agent.runtime.sessions.lease import SessionLease
 from delphi_agent.runtime.sessions.update import Update
@@ -35,13 +36,14 @@ async def copy_path(
             page.clear()
             size = 0
     await workspaces.copy(source.key, fork.session.key, filter(None, snapshots))
+    options = await whole_options(store, source)
 
     def finish(update: Update) -> None:
         session = update.session
         update.entries.extend(page)
         transitions.copy_files(session, snapshot, _age_of_files(source, target))
         session.head = session.newest = target.id if target else None
-        session.options = source.options.model_copy(update={"name": name or source.options.name})
+        session.options = options.model_copy(update={"name": name or options.name})
         session.project_key, session.forked_from, session.state = source.project_key, source.id, "ready"
 
     await fork.commit(finish)

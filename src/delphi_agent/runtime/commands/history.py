@@ -94,8 +94,8 @@ class History:
             def move(update: Update) -> None:
                 session = update.session
                 if target.id != session.head:  # pending steers were meant for the branch that is left
-                    for message in transitions.take_steers(session):
-                        update.append(type="message", message=message)
+                    for steer in transitions.take_steers(session):
+                        update.append_steer(steer)
                 transitions.move_head(session, target, now_ms())
                 context.audit_command(update, "navigate", entryId=target.id)
                 context.remember(session, outcome)

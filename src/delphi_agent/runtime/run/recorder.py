@@ -55,7 +55,7 @@ class Recorder:
 
     async def commit_steers(self) -> list[Entry]:
         def take(update: Update) -> list[Entry]:
-            return [self._add(update, message) for message in transitions.take_steers(update.session)]
+            return [update.append_steer(steer) for steer in transitions.take_steers(update.session)]
 
         return await self._lease.commit(take)
 

@@ -12,7 +12,9 @@ from delphi_agent.data import digest
 from delphi_agent.errors import BadRequest, NotFound
 from delphi_agent.llm.provider import Provider
 from delphi_agent.runtime.run.registry import ToolRegistry
+from delphi_agent.runtime.sessions.blobs import whole_options
 from delphi_agent.sandbox.base import Backend, Limits
+from delphi_agent.store.base import Store
 from delphi_agent.store.records import RunInput, Session
 from delphi_agent.tenancy.agents import ResolvedAgent
 from delphi_agent.tenancy.identity import Caller
@@ -78,6 +80,7 @@ class RunSetup:
 class RunSetups:
     """Gathers the setup of each run."""
 
+    store: Store
     tenants: Tenants
     registry: ToolRegistry
     workspaces: Workspaces
@@ -88,7 +91,7 @@ class RunSetups:
     async def gather(self, session: Session, input: RunInput) -> RunSetup:
         run, tenant = session.active, await self.tenants.get(session.tenant)
         assert run
-        agent = tenant.agent_for(session.options)
+        agent = tenant.agent_for(await whole_options(self.store, session))
         agent.check_overrides(input)  # again, since a run ahead of it in the queue may have changed the agent
         return RunSetup(
             run.id,

@@ -63,8 +63,10 @@ class Starter:
 
     def _activate(self, update: Update, run: RunState, input: RunInput, tenant: TenantConfig) -> None:
         session = update.session
-        for message in transitions.activate(session, run, input, self.node_id, now_ms()):
-            update.append(type="message", run_id=run.id, message=message)
+        for steer in transitions.activate(session, run, input, self.node_id, now_ms()):
+            update.append_steer(steer)
+        if input.message:
+            update.append(type="message", run_id=run.id, message=input.message)
         update.audit_run(run, "run_started", nodeId=self.node_id)
         # If its agent or model is gone from the settings, the run will fail and say so.
         with suppress(BadRequest):

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sized
 from contextlib import closing, suppress
 
 from delphi_agent.coordination.base import Coordinator, format_id
@@ -12,6 +12,7 @@ from delphi_agent.protocol.pages import Page, id_cursor, match_cursor
 from delphi_agent.protocol.views import EntryView, RunView, SessionView
 from delphi_agent.runtime.events import frames
 from delphi_agent.runtime.events.readers import Follower, Readers
+from delphi_agent.runtime.sessions.blobs import STEER_PREVIEW
 from delphi_agent.runtime.sessions.entries import find_entry, size_of, walk
 from delphi_agent.runtime.sessions.repository import Sessions
 from delphi_agent.runtime.sessions.views import entry_view, run_view, session_view
@@ -22,6 +23,12 @@ from delphi_agent.tenancy.identity import Caller
 from delphi_agent.tenancy.tenants import Tenants
 
 MAX_PAGE_BYTES = 16 << 20
+FIRST_READ, LARGEST_READ = 100, 200  # rows
+
+
+def _next_read(rows: Sized) -> int:
+    """The store gives few rows at a time if they are large, and asking for many more would waste its time."""
+    return min(2 * len(rows), LARGEST_READ)
 
 
 class Queries:
@@ -44,11 +51,18 @@ class Queries:
             parts = match_cursor(r"([0-9]{1,15})\.([\w-]{1,128})", cursor)
             before = int(parts[1]), parts[2]
         shared = (await self._tenants.get(caller.tenant)).quota.share_sessions
-        found = await self._store.sessions(
-            caller.tenant, None if shared else caller.user, project, before, limit
-        )
-        following = f"{found[-1].updated_at}.{found[-1].id}" if len(found) == limit else None
-        return Page(map(session_view, found), following)
+        user = None if shared else caller.user
+        views: list[SessionView] = []
+        size, count = 0, FIRST_READ
+        while found := await self._store.sessions(
+            caller.tenant, user, project, before, min(count, limit - len(views))
+        ):
+            views += map(session_view, found)
+            size += STEER_PREVIEW * sum(len(session.steers) for session in found)
+            before, count = (found[-1].updated_at, found[-1].id), _next_read(found)
+            if len(views) == limit or size > MAX_PAGE_BYTES:
+                return Page(views, f"{before[0]}.{before[1]}")
+        return Page(views, None)
 
     async def entries(
         self,
@@ -93,10 +107,17 @@ class Queries:
 
     async def runs(self, caller: Caller, session_id: str, cursor: str | None, limit: int) -> Page[RunView]:
         session = await self._sessions.find(caller, session_id)
-        stored = await self._store.runs(session.key, id_cursor("run", cursor), limit)
-        found = [await with_current_state(self._store, session, run) for run in stored]
-        views = [await self._run_view(session, run) for run in found if run]
-        return Page(views, stored[-1].id if len(stored) == limit else None)
+        views: list[RunView] = []
+        before, size, count = id_cursor("run", cursor), 0, FIRST_READ
+        while stored := await self._store.runs(session.key, before, min(count, limit - len(views))):
+            for run in stored:
+                if current := await with_current_state(self._store, session, run):
+                    views.append(await self._run_view(session, current))
+                    size += len(current.state.final_text or "")
+            before, count = stored[-1].id, _next_read(stored)
+            if len(views) == limit or size > MAX_PAGE_BYTES:
+                return Page(views, before)
+        return Page(views, None)
 
     async def run(self, caller: Caller, run_id: str, wait: float = 0) -> RunView:
         """Waits up to `wait` seconds for the run to end, or to need input."""

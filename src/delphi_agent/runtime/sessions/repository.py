@@ -6,6 +6,7 @@ from delphi_agent.data import new_id, now_ms
 from delphi_agent.errors import NotFound
 from delphi_agent.protocol.requests import check_session_id
 from delphi_agent.runtime.sessions import transitions
+from delphi_agent.runtime.sessions.blobs import complete_steers, move_long_texts
 from delphi_agent.runtime.sessions.update import Change, Update
 from delphi_agent.store.base import Store, Write
 from delphi_agent.store.records import Session
@@ -83,12 +84,15 @@ class Sessions:
         ended = update.newly_ended()
         for run in ended:
             update.audit_run(run, "run_ended", status=run.status, failureType=run.failure_type)
+        if update.long_steers:
+            await complete_steers(self._store, update)
         write = Write(
             update.session,
             update.entries,
             update.new_runs,
             update.ended_runs,
             audit_if_stored=update.audit_rows,
+            blobs=move_long_texts(update.session),
         )
         if not await self._ledger.commit(write, update.request_by):
             return False

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import orjson
+from pydantic_core import to_json
 
 from delphi_agent.agent.turn import Stop
 from delphi_agent.data import iso
@@ -20,7 +21,7 @@ from delphi_agent.workspace.tree import Snapshot
 
 MOST_QUEUED = 20
 MOST_STEERS = 100
-MAX_STEER_BYTES = 6 << 20  # together; they wait in the session's own document
+MAX_STEER_BYTES = 6 << 20  # together
 MAX_ANSWER_BYTES = 1 << 20  # of all the answers to one reply
 MOST_RESUMES = 3
 ANSWER_TIMEOUT_MS = 24 * 3600 * 1000
@@ -68,8 +69,8 @@ def enqueue(session: Session, run: RunState, mode: QueueMode) -> None:
             work.abort_requested = True
 
 
-def activate(session: Session, run: RunState, input: RunInput, node_id: str, now: int) -> list[UserMessage]:
-    """Starts a new or queued run. Returns the messages that it opens with, in the order they were sent."""
+def activate(session: Session, run: RunState, input: RunInput, node_id: str, now: int) -> list[Steer]:
+    """Starts a new or queued run. Returns the steers that were sent before its prompt, which come first."""
     assert not session.active
     session.queue = [queued for queued in session.queue if queued.id != run.id]
     session.active, session.held_until = run, None
@@ -78,9 +79,9 @@ def activate(session: Session, run: RunState, input: RunInput, node_id: str, now
     run.started_at = session.updated_at = now
     if not input.message:
         return []
-    older = [steer.message for steer in session.steers if steer.order < run.order]
+    older = [steer for steer in session.steers if steer.order < run.order]
     session.steers = [steer for steer in session.steers if steer.order >= run.order]
-    return [*older, input.message]
+    return older
 
 
 def resume(run: RunState, node_id: str) -> list[PendingInput]:
@@ -156,9 +157,9 @@ def end_compacting(session: Session) -> None:
 
 def add_steer(session: Session, steer_id: str, user_id: str, message: UserMessage, now: int) -> None:
     steer = Steer(id=steer_id, user_id=user_id, created_at=now, order=session.version, message=message)
+    steer.size = len(to_json(message))
     steers = [*session.steers, steer]
-    size = sum(len(each.message.model_dump_json().encode()) for each in steers)
-    if len(steers) > MOST_STEERS or size > MAX_STEER_BYTES:
+    if len(steers) > MOST_STEERS or sum(each.size for each in steers) > MAX_STEER_BYTES:
         raise Rejected("QUEUE_FULL", "Too much steering is waiting in this session. Let a run take it first.")
     session.steers = steers
 
@@ -168,12 +169,12 @@ def withdraw_steer(session: Session, steer_id: str) -> bool:
     return len(session.steers) < len(before)
 
 
-def take_steers(session: Session) -> list[UserMessage]:
+def take_steers(session: Session) -> list[Steer]:
     """A run that is being stopped takes none, since they may be newer than the prompt that interrupts it."""
     if abort_requested(session):
         return []
     steers, session.steers = session.steers, []
-    return [steer.message for steer in steers]
+    return steers
 
 
 # Waiting for input

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from delphi_agent.runtime.sessions.entries import add_at_head, add_entry
-from delphi_agent.store.records import AuditRow, Entry, Run, RunState, Session
+from delphi_agent.store.records import AuditRow, Entry, Run, RunState, Session, Steer
 from delphi_agent.tenancy.identity import Caller
 from delphi_agent.tenancy.ledger import Account, audit_row
 
@@ -17,6 +17,7 @@ class Update:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.entries: list[Entry] = []
+        self.long_steers: list[tuple[Entry, str]] = []  # entries whose messages are still in these blobs
         self.new_runs: list[Run] = []
         self.ended_runs: list[Run] = []  # the runs that leave the outbox
         self.audit_rows: list[AuditRow] = []
@@ -27,6 +28,12 @@ class Update:
         """Adds an entry below the head, and moves the head to it."""
         self.entries.append(add_at_head(self.session, **fields))
         return self.entries[-1]
+
+    def append_steer(self, steer: Steer) -> Entry:
+        entry = self.append(type="message", run_id=self.session.active_id, message=steer.message)
+        if steer.blob:
+            self.long_steers.append((entry, steer.blob))
+        return entry
 
     def add_aside(self, parent_id: str | None, **fields: Any) -> Entry:
         """Adds an entry that does not move the head, such as a subagent's."""

@@ -2,9 +2,8 @@
 
 from delphi_agent.data import iso
 from delphi_agent.protocol.views import EntryView, PendingSteer, RunView, SessionView
+from delphi_agent.runtime.sessions.blobs import STEER_PREVIEW
 from delphi_agent.store.records import Entry, Run, Session, Steer
-
-MAX_STEER_CHARACTERS = 10_000
 
 
 def session_view(session: Session) -> SessionView:
@@ -23,13 +22,14 @@ def session_view(session: Session) -> SessionView:
         active_run_id=session.active_id,
         queued_run_ids=[run.id for run in session.queue],
         pending_steers=[_pending_steer(steer) for steer in session.steers],
+        stored_bytes=session.stored_bytes,
         created_at=iso(session.created_at),
         updated_at=iso(session.updated_at),
     )
 
 
 def _pending_steer(steer: Steer) -> PendingSteer:
-    text = steer.message.text[:MAX_STEER_CHARACTERS]
+    text = steer.message.text[:STEER_PREVIEW]
     return PendingSteer(id=steer.id, text=text, user_id=steer.user_id, created_at=iso(steer.created_at))
 
 

@@ -30,6 +30,8 @@ async def migrate(path: Path, found: int) -> None:
         await store.script("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
         await _make_copy(store, copy)
         # Format 1 left deleted text in free pages. This comes first, so that no crash can skip it.
+        # It is also the only way to turn on auto_vacuum, which lets the file shrink later.
+        await store.script("PRAGMA auto_vacuum = INCREMENTAL")
         await store.script("VACUUM; PRAGMA wal_checkpoint(TRUNCATE); BEGIN IMMEDIATE")
         for migration in migrations_after(found):
             await migration.sqlite(store)

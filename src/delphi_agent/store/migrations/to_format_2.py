@@ -1,7 +1,7 @@
 """Format 1 to 2.
 
 A session gets a `state` and the time at which its files changed. Steers and runs get an order. Usage rows get
-a tally, and tombstones are new.
+a tally, and tombstones and blobs are new. A session's stored bytes are counted when it next changes.
 """
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -133,8 +133,8 @@ ALTER TABLE meta ADD COLUMN needs_vacuum INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE sessions RENAME TO old_sessions;
 CREATE TABLE sessions (
     namespace TEXT, id TEXT, key TEXT, version INTEGER, user_id TEXT, project_key TEXT,
-    updated_at INTEGER, state TEXT, wake_at INTEGER, files_changed_at INTEGER, body TEXT,
-    UNIQUE (namespace, id)
+    updated_at INTEGER, state TEXT, wake_at INTEGER, files_changed_at INTEGER, stored_bytes INTEGER,
+    body TEXT, UNIQUE (namespace, id)
 );
 
 ALTER TABLE usage RENAME TO old_usage;
@@ -150,6 +150,8 @@ INSERT INTO usage
     FROM old_usage;
 DROP TABLE old_usage;
 
+CREATE TABLE blobs (session_key TEXT, id TEXT, size INTEGER, body TEXT, UNIQUE (session_key, id));
+
 CREATE TABLE tombstones (key TEXT PRIMARY KEY, deleted_at INTEGER, expires_at INTEGER, body TEXT)
     WITHOUT ROWID;
 CREATE INDEX tombstones_by_expiry ON tombstones (expires_at)
@@ -161,12 +163,12 @@ SQLITE_AUDIT_SINCE = "SELECT body FROM audit WHERE namespace = ? AND timestamp >
 SQLITE_MOVE_SESSION = """
     INSERT INTO sessions
     SELECT namespace, id, key, version, user_id, project_key, updated_at,
-        :state, :wake_at, :files_changed_at, :body
+        :state, :wake_at, :files_changed_at, 0, :body
     FROM old_sessions WHERE rowid = :rowid"""
 SQLITE_INDEXES = """
 DROP TABLE old_sessions;
 CREATE INDEX sessions_due ON sessions (wake_at, namespace, id, version) WHERE wake_at IS NOT NULL;
-CREATE INDEX sessions_of_tenant ON sessions (namespace, updated_at, id);
+CREATE INDEX sessions_of_tenant ON sessions (namespace, updated_at, id, stored_bytes);
 CREATE INDEX sessions_of_user ON sessions (namespace, user_id, updated_at, id);
 CREATE INDEX sessions_of_project ON sessions (namespace, project_key, updated_at, id)
     WHERE project_key IS NOT NULL;
@@ -236,6 +238,8 @@ async def mongodb(store: MongoDatabase) -> None:
     await db.sessions.create_index(
         ["reports.version"], partialFilterExpression={"reports.version": {"$gt": 0}}
     )
+    await db.sessions.create_index(["namespace", "stored_bytes"])
+    await db.blobs.create_index(["session_key", "id"], unique=True)
     await db.usage_metrics.create_index(["namespace", "date", "user_id", "model", "tally"], unique=True)
     await db.tombstones.create_index(["expires_at"], expireAfterSeconds=0)
 
