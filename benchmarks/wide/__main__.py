@@ -8,7 +8,7 @@ import sys
 import uvloop
 
 from benchmarks import wide
-from benchmarks.wide import files, history, neighbours, process, runs, tenants
+from benchmarks.wide import beside, files, history, process, runs, tenants
 from benchmarks.wide.bench import Bench
 
 # The function, its usual size, and what that counts.
@@ -31,11 +31,11 @@ CASES = {
     "subagents": (runs.subagents, 8, "subagents"),
     "call": (runs.long_call, 150, "KB"),
     "prompt": (runs.long_prompt, 400, "KB"),
-    "beside-bytes": (neighbours.beside_bytes, 50, "MB"),
-    "beside-files": (neighbours.beside_files, 3000, "files"),
-    "beside-history": (neighbours.beside_history, 500, "entries"),
-    "beside-listing": (neighbours.beside_listing, 1000, "sessions"),
-    "among-streams": (neighbours.among_streams, 3000, "files"),
+    "beside-bytes": (beside.beside_bytes, 50, "MB"),
+    "beside-files": (beside.beside_files, 3000, "files"),
+    "beside-history": (beside.beside_history, 500, "entries"),
+    "beside-listing": (beside.beside_listing, 1000, "sessions"),
+    "among-streams": (beside.among_streams, 3000, "files"),
     "streams": (process.streams, 100, "streams"),
     "leaks": (process.leaks, 2000, "runs"),
 }
