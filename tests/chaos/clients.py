@@ -3,10 +3,11 @@
 import random
 import threading
 import time
-from concurrent.futures import wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import httpx
 
@@ -22,6 +23,21 @@ class Stuck(Exception):
     pass
 
 
+class Answer(NamedTuple):
+    status: int | None  # None: the connection failed, or nothing came in time
+    code: str | None  # of an error
+    began: float
+    ended: float
+
+    @classmethod
+    def of(cls, response, began):
+        if response is None:
+            return cls(None, None, began, time.time())
+        is_json = response.headers.get("content-type", "").startswith("application/json")
+        code = response.json().get("error") if response.is_error and is_json else None
+        return cls(response.status_code, code, began, time.time())
+
+
 @dataclass
 class Prompt:
     text: str
@@ -34,6 +50,10 @@ class Prompt:
     interrupted: bool = False  # an INTERRUPT was sent while it may have been active
     refused_when_idle: bool = False
     connections: int = 0
+
+    @property
+    def lost_its_files(self):
+        return self.events[-1]["data"].get("failureType") == "WORKSPACE_SNAPSHOT_FAILED"
 
 
 @dataclass
@@ -51,7 +71,7 @@ class Conversation:
     def __init__(self, faults, number, choices):
         self.id, self.watched, self.stuck = f"talk-{number}", [], None
         self.accepted = []  # prompts and steers; each is acknowledged before the next is sent
-        self.watcher_connections = 0
+        self.watcher_connections, self.refusals = 0, []
         self._faults, self._number, self._choices = faults, number, choices
         self._headers = {"X-Tenant-Id": "acme", "X-User-Id": self.id}
         self._all_ended, self._over = threading.Event(), False
@@ -101,10 +121,10 @@ class Conversation:
             )
 
     def _round(self):
-        choose, first, reading = self._choices, len(self.prompts), []
+        choose, first, reading = self._choices, len(self.prompts), set()
 
         def submit(mode):
-            reading.append(pool.submit(self._read, *self._submit(choose.randint(1, 3), mode)))
+            reading.add(pool.submit(self._read, *self._submit(choose.randint(1, 3), mode)))
 
         submit("REJECT")
         sends = ["FOLLOWUP"] * choose.choice([0, 0, 1, 2]) + ["STEER"] * choose.choice([0, 1, 2])
@@ -125,8 +145,12 @@ class Conversation:
                 for prompt in self.prompts[first:]:
                     prompt.interrupted = not any(event["name"] in LAST for event in prompt.events)
                 submit("INTERRUPT")
-        for each in reading:
-            each.result()
+        while reading:
+            ended, _ = wait(reading, return_when=FIRST_COMPLETED)
+            reading -= ended
+            prompts = [each.result() for each in ended]
+            if reading and any(prompt.lost_its_files for prompt in prompts):
+                submit("FOLLOWUP")  # the queued runs now wait until a caller starts another
 
     def _steer(self):
         text = f"steer {self._number}-{len(self.steers)}"
@@ -143,7 +167,7 @@ class Conversation:
         for number in range(name * 10, name * 10 + count):
             outside = choose.random() < 0.15
             effects.append(f"delete {number}" if outside else f"line {number}")
-            command = f"echo line {number} >> log; sleep {choose.uniform(0, 0.3):.2f}"
+            command = f"echo line {number} >> log && sleep {choose.uniform(0, 0.3):.2f}"
             step = call("crm_delete", id=number) if outside else bash(command)
             steps.append({"words": choose.randint(1, 12), "gap": 0.02, "usage": self._usage(), **step})
         answer = f"done {name}"
@@ -156,7 +180,7 @@ class Conversation:
 
     def _submit(self, steps, mode="REJECT"):
         """Returns once the run is accepted, with the stream that said so."""
-        prompt, calm = self._compose(steps, mode), self._faults.calm()
+        prompt, calm = self._compose(steps, mode), self._faults.history.calm()
         for attempt, url in enumerate(self._attempts(f"{prompt.answer!r} was never accepted")):
             with suppress(httpx.TransportError):
                 stream = self._post(url, prompt.answer, prompt=prompt.text, queueMode=mode, agent="worker")
@@ -168,7 +192,7 @@ class Conversation:
                     return prompt, stream
                 stream.close()
                 # A repeat may find the session held by an earlier attempt.
-                prompt.refused_when_idle |= not attempt and calm and self._faults.calm()
+                prompt.refused_when_idle |= not attempt and calm and self._faults.history.calm()
 
     def _command(self, key, **body):
         for url in self._attempts(f"{key} was never acknowledged"):
@@ -190,7 +214,7 @@ class Conversation:
                             if event["name"] not in LAST and random.random() < 0.03:
                                 break
             if any(event["name"] in LAST for event in events):
-                return
+                return prompt
             stream = None
 
     def _watch(self):
@@ -238,11 +262,13 @@ class Conversation:
         )
 
     def _open(self, *request, **options):
-        """None for a 503, which is the only error that a fault may cause."""
+        """None for a 503 or a 413, the errors that a fault may cause. Whether one did is checked later."""
+        began = time.time()
         response = self._http.send(self._http.build_request(*request, **options), stream=True)
         if response.status_code == 200:
             return Stream(response)
         response.read()
-        if response.status_code != 503:
+        if response.status_code not in (413, 503):
             raise Stuck(f"{request} {options} gave {response.status_code} {response.text}")
+        self.refusals.append(Answer.of(response, began))
         return None

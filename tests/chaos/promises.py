@@ -1,22 +1,26 @@
 """The promises, checked from what a conversation's clients saw and what the store holds."""
 
 from collections import Counter
+from datetime import datetime
 from itertools import combinations, groupby, pairwise
 
 from tests.support.api import LAST
 
 UNKNOWN = "outcome is unknown"
+STOPPED = "the run was stopped"
 CUT = "aborted", "error"
+NO_SPACE = "disk_full", "storage_limit", "history_limit"
 
 
-def violations(talk, stored, served, outside, faults):
+def violations(talk, stored, served, outside, history):
     """`served` has the user texts and the reported usage of each request that the model got."""
     if talk.stuck:
         yield talk.stuck
         return
     yield from one_writer(stored)
     yield from nothing_acknowledged_is_lost(talk, stored)
-    yield from effects_show_once(talk, stored, outside)
+    yield from refusals_have_a_cause(talk.refusals, history)
+    yield from effects_show_once(talk, stored, outside, history)
     yield from stored_in_order(talk.accepted, stored.entries)
     yield from sent_as_stored(stored, served)
     yield from usage_adds_up(stored, served)
@@ -28,7 +32,7 @@ def violations(talk, stored, served, outside, faults):
         entries = [e for e in stored.entries if e["runId"] == prompt.run_id and e["type"] == "message"]
         watched = [event for event in talk.watched if event["runId"] == prompt.run_id]
         for violation in (
-            *one_ending(prompt, runs.get(prompt.run_id), faults),
+            *one_ending(prompt, runs.get(prompt.run_id), history),
             *ids_rise(prompt.events),
             *said_means_stored(prompt.events + watched, entries),
             *no_silent_gap(prompt.events, entries),
@@ -113,8 +117,12 @@ def usage_adds_up(stored, served):
         yield f"totalRequests is {counted}, but {started} runs started"
 
 
-def effects_show_once(talk, stored, outside):
+def effects_show_once(talk, stored, outside, history):
+    """The files hold what the successful calls wrote, and nothing of a call that a full disk made fail."""
     happened = Counter(stored.log) + outside
+    if stray := set(stored.log) - {effect for prompt in talk.prompts for effect in prompt.effects}:
+        yield f"the log has lines that no call wrote: {sorted(stray)}"
+    asked_at = {entry["id"]: entry["createdAt"] for entry in stored.entries}
     for prompt in talk.prompts:
         results = [e for e in stored.entries if e["runId"] == prompt.run_id and e["role"] == "tool"]
         completed = prompt.events[-1]["name"] == "run_completed"
@@ -124,15 +132,72 @@ def effects_show_once(talk, stored, outside):
             result = results[number] if number < len(results) else None
             if not result or result["text"].startswith("Not run"):
                 allowed = [0]
-            elif result["isError"] and (not completed or effect.startswith("delete")):
-                allowed = [0, 1]  # it was stopped half way, or its outcome is unknown
-            else:
+            elif not result["isError"]:
                 allowed = [1]
+            elif effect.startswith("delete"):
+                allowed = [0, 1]  # nothing can undo an outside call
+            elif not completed and (STOPPED in result["text"] or UNKNOWN in result["text"]):
+                allowed = [0, 1]  # it was stopped half way
+            else:
+                allowed = [0]
+                if not history.disk_was_full(*_seconds(asked_at[result["parentId"]], result["createdAt"])):
+                    yield f"{effect!r} failed although the disk had room: {result['text']!r}"
             if happened[effect] not in allowed:
                 yield f"{effect!r} took effect {happened[effect]} times: {result and result['text']!r}"
 
 
-def one_ending(prompt, run, faults):
+def _seconds(*timestamps):
+    return [datetime.fromisoformat(each).timestamp() for each in timestamps]
+
+
+def refusals_have_a_cause(answers, history):
+    """A 413 needs a full disk. A 503, a lost connection or a session that is still locked needs any fault."""
+    for status, code, began, ended in answers:
+        if status == 413:
+            explained = code in NO_SPACE and history.disk_was_full(began, ended)
+        elif status in (None, 503) or (status, code) == (409, "session_busy"):
+            explained = history.disturbed(began, ended)
+        else:
+            explained = status == 200
+        if not explained:
+            yield f"no fault explains the answer {status} {code} at {ended:.1f}"
+
+
+def uploads_are_kept(uploads, stored):
+    """An acknowledged upload is whole, and a refused one is absent. One in doubt may be either."""
+    for session, path, digest, answer in uploads:
+        allowed = {200: [digest], 503: [digest, 404], None: [digest, 404]}.get(answer.status, [404])
+        if (found := stored[session, path]) not in allowed:
+            what = (
+                f"gives {found}"
+                if isinstance(found, int)
+                else "is there"
+                if found == digest
+                else "is damaged"
+            )
+            yield f"{session}/{path} was answered with {answer.status} at {answer.ended:.1f}, and {what}"
+
+
+def liveness_answers(probes, history):
+    """Whatever happens to the disk, the store or Redis. Only a fault of the node itself excuses it."""
+    for node, (status, _, began, ended) in probes:
+        if status != 200 and not history.struck_node(node, began, ended):
+            yield f"the liveness of node {node} gave {status or 'no answer'} from {began:.1f} to {ended:.1f}"
+
+
+def no_node_dies(exits):
+    for sent, code in exits:
+        if (sent, code) != ("SIGTERM", 0):
+            yield f"a node exited with {code} after {sent or 'no signal'}"
+
+
+def new_work_succeeds(outputs):
+    for node, output in enumerate(outputs):
+        if output != "again":
+            yield f"after the faults, new work on node {node} gave {output}"
+
+
+def one_ending(prompt, run, history):
     last = prompt.events[-1]
     if [event for event in prompt.events if event["name"] in LAST] != [last] or not run:
         yield "it has not exactly one last event"
@@ -140,10 +205,12 @@ def one_ending(prompt, run, faults):
     # A last event is sent again, under a new id, if Redis loses it before the store has its id.
     ids = {last["id"], run["terminalEventId"] or "0-0"}
     times = sorted(_position(id)[0] / 1000 for id in ids)
-    if run["status"] != last["data"]["status"] or (len(ids) > 1 and not faults.lost_redis_between(*times)):
+    if run["status"] != last["data"]["status"] or (len(ids) > 1 and not history.lost_redis(*times)):
         yield f"it is stored as {run['status']} at {run['terminalEventId']}, but ended with {last}"
     if run["failureType"] == "RECOVERY_EXHAUSTED":
         expected = run["resumes"] >= 3
+    elif run["failureType"] == "WORKSPACE_SNAPSHOT_FAILED":
+        expected = history.disk_was_full(*_seconds(run["startedAt"] or run["endedAt"], run["endedAt"]))
     elif run["status"] == "ABORTED":
         expected = prompt.abort_applied is not None or prompt.interrupted
     else:
@@ -155,15 +222,15 @@ def one_ending(prompt, run, faults):
 
 
 def nothing_follows_an_ending(events):
-    """Except for the same ending, after a `resync`."""
+    """Except for a `resync` and then the same ending. That `resync` may carry the run's id."""
     endings, excused = {}, {}
     for event in events:
         run_id = event["runId"]
-        if run_id in endings and excused.pop(run_id, None) != event["data"]:
-            yield f"{run_id}: {event['name']} {event['id']} follows its last event"
         if event["name"] == "resync":
             excused = dict(endings)
-        elif event["name"] in LAST:
+        elif run_id in endings and excused.pop(run_id, None) != event["data"]:
+            yield f"{run_id}: {event['name']} {event['id']} follows its last event"
+        if event["name"] in LAST:
             endings[run_id] = event["data"]
 
 
@@ -234,6 +301,15 @@ def figures(talk, stored):
     counts["takeovers"] = sum(run["resumes"] for run in stored.runs)
     counts["tool calls"] = len(results)
     counts["tool calls with an unknown outcome"] = sum(UNKNOWN in entry["text"] for entry in results)
+    counts["tool calls that failed for lack of space"] = sum(
+        entry["isError"]
+        and entry["toolName"] == "bash"
+        and STOPPED not in entry["text"]
+        and UNKNOWN not in entry["text"]
+        and not entry["text"].startswith("Not run")
+        for entry in results
+    )
+    counts.update(f"requests refused: {answer.status} {answer.code}" for answer in talk.refusals)
     counts["steers"] = len(talk.steers)
     counts["interrupts"] = sum(prompt.mode == "INTERRUPT" for prompt in talk.prompts)
     counts["conversations"] = 1

@@ -1,11 +1,16 @@
+import os
+
 import pytest
 
 from tests.chaos.trial import run_trial
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="mounting a disk needs root")
 @pytest.mark.timeout(400)
 def test_the_promises_hold_through_a_short_trial(tmp_path):
-    figures, violations = run_trial(tmp_path, runs=60, fault_count=4, seed=1, clients=6)
+    figures, violations = run_trial(tmp_path, runs=60, fault_count=4, store_fault_count=4, seed=1, clients=6)
     assert violations == []
     assert figures["runs: COMPLETED"] >= 40
-    assert sum(name.startswith("faults:") for name in figures) == 4
+    assert sum(name.startswith("faults:") for name in figures) == 7
+    assert figures["uploads: 200"] >= 10
+    assert figures["liveness probes"] >= 30

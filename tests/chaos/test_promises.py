@@ -1,10 +1,20 @@
 """The checks of a trial accept what is allowed, and report what is not."""
 
+from collections import Counter
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
 
 from tests.chaos import promises
+from tests.chaos.clients import Answer, Prompt
+from tests.chaos.history import Fault, History
+from tests.chaos.probes import Probe, Upload
+
+HISTORY = History(
+    [Fault("fill disk", 100, 105), Fault("freeze disk", 200, 205), Fault("kill node", 300, 305, node=1)]
+)
+FULL, FROZEN, KILLED, CALM = 102, 202, 302, 400  # moments in that history
 
 
 def user_entries(stored):
@@ -106,3 +116,122 @@ def test_what_a_watcher_may_miss(seen, allowed):
     stored = SimpleNamespace(entries=entries, runs=[{"id": run} for run in "321"])
     found = promises.watcher_misses_nothing([events[word] for word in seen.split()], stored)
     assert (list(found) == []) is allowed
+
+
+@pytest.mark.parametrize(
+    ("seen", "allowed"),
+    [
+        ("run_completed resync run_completed", True),
+        ("run_completed resync resync run_completed", True),
+        ("run_completed run_completed", False),
+        ("run_completed resync run_failed", False),
+        ("run_completed resync message_delta", False),
+        ("run_completed resync run_completed run_completed", False),
+    ],
+)
+def test_what_may_follow_an_ending(seen, allowed):
+    events = [{"name": name, "id": "1-0", "runId": "1", "data": {"of": name}} for name in seen.split()]
+    assert (list(promises.nothing_follows_an_ending(events)) == []) is allowed
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "at", "allowed"),
+    [
+        (200, None, CALM, True),
+        (413, "disk_full", FULL, True),
+        (413, "storage_limit", FULL, True),
+        (413, "too_large", FULL, False),
+        (413, "disk_full", 95, False),
+        (413, "disk_full", 110, False),
+        (413, "disk_full", FROZEN, False),
+        (503, "unavailable", FULL, True),
+        (503, "unavailable", FROZEN, True),
+        (503, "unavailable", CALM, False),
+        (None, None, KILLED, True),
+        (None, None, CALM, False),
+        (409, "session_busy", KILLED, True),
+        (409, "session_busy", CALM, False),
+        (500, "internal", FULL, False),
+        (500, "internal", FROZEN, False),
+    ],
+)
+def test_which_refusals_a_fault_explains(status, code, at, allowed):
+    answers = [Answer(status, code, at, at + 1)]
+    assert (list(promises.refusals_have_a_cause(answers, HISTORY)) == []) is allowed
+
+
+@pytest.mark.parametrize(
+    ("status", "allowed"),
+    [(200, {"sent"}), (413, {404}), (409, {404}), (503, {"sent", 404}), (None, {"sent", 404})],
+)
+@pytest.mark.parametrize("found", ["sent", "other", 404, 500])
+def test_what_an_upload_may_leave(status, allowed, found):
+    uploads = [Upload("s", "a", "sent", Answer(status, None, FULL, FULL))]
+    assert (list(promises.uploads_are_kept(uploads, {("s", "a"): found})) == []) is (found in allowed)
+
+
+def timestamp(seconds):
+    return datetime.fromtimestamp(seconds, UTC).isoformat()
+
+
+@pytest.mark.parametrize(
+    ("error", "at", "ending", "log", "allowed"),
+    [
+        (None, FULL, "run_completed", ["line 1"], True),
+        (None, FULL, "run_completed", [], False),
+        (None, FULL, "run_failed", [], False),
+        (None, FULL, "run_completed", ["line 1", "line 1"], False),
+        (None, FULL, "run_completed", ["line 1", "lin"], False),
+        ("No space", FULL, "run_completed", [], True),
+        ("No space", FULL, "run_failed", [], True),
+        ("No space", FULL, "run_completed", ["line 1"], False),
+        ("No space", FULL, "run_failed", ["line 1"], False),
+        ("No space", FROZEN, "run_completed", [], False),
+        ("No space", CALM, "run_failed", [], False),
+        ("Aborted: the run was stopped.", CALM, "run_failed", ["line 1"], True),
+        ("Aborted: the run was stopped.", CALM, "run_completed", [], False),
+    ],
+)
+def test_the_files_match_the_calls_that_succeeded(error, at, ending, log, allowed):
+    entry = {"runId": "1", "createdAt": timestamp(at)}
+    result = {"id": "b", "parentId": "a", "role": "tool", "isError": bool(error), "text": error or ""}
+    stored = SimpleNamespace(log=log, entries=[entry | {"id": "a", "role": "assistant"}, entry | result])
+    talk = SimpleNamespace(prompts=[Prompt("", "", ["line 1"], run_id="1", events=[{"name": ending}])])
+    assert (list(promises.effects_show_once(talk, stored, Counter(), HISTORY)) == []) is allowed
+
+
+@pytest.mark.parametrize(("at", "allowed"), [(FULL, True), (FROZEN, False), (CALM, False)])
+def test_only_a_full_disk_explains_a_failed_snapshot(at, allowed):
+    data = {"status": "FAILED", "failureType": "WORKSPACE_SNAPSHOT_FAILED"}
+    prompt = Prompt("", "", [], events=[{"name": "run_failed", "id": "1-0", "data": data}])
+    run = data | {"terminalEventId": "1-0", "startedAt": timestamp(at), "endedAt": timestamp(at + 1)}
+    assert (list(promises.one_ending(prompt, run, HISTORY)) == []) is allowed
+
+
+@pytest.mark.parametrize(
+    ("node", "status", "at", "allowed"),
+    [
+        (0, 200, FROZEN, True),
+        (0, None, FROZEN, False),
+        (0, 503, FULL, False),
+        (1, None, KILLED, True),
+        (0, None, KILLED, False),
+        (1, None, CALM, False),
+    ],
+)
+def test_when_liveness_may_fail(node, status, at, allowed):
+    probes = [Probe(node, Answer(status, None, at, at + 3))]
+    assert (list(promises.liveness_answers(probes, HISTORY)) == []) is allowed
+
+
+@pytest.mark.parametrize(
+    ("sent", "code", "allowed"),
+    [("SIGTERM", 0, True), ("SIGTERM", 1, False), (None, 0, False), (None, -7, False)],
+)
+def test_how_a_node_may_exit(sent, code, allowed):
+    assert (list(promises.no_node_dies([(sent, code)])) == []) is allowed
+
+
+def test_new_work_must_succeed_on_every_node():
+    assert list(promises.new_work_succeeds(["again", "again"])) == []
+    assert len(list(promises.new_work_succeeds(["again", "No space left on device"]))) == 1
