@@ -264,3 +264,22 @@ async def test_calls_that_change_files_never_overlap():
     changing = tool("change", change, parallel=True, changes_files=True)
     await Scene(call("change") + call("change"), "done", tools=[changing]).run()
     assert log == ["begin", "end"] * 2
+
+
+async def test_a_reply_with_very_many_calls_has_few_tasks_and_an_abort_answers_them_all():
+    tasks = []
+
+    async def look(args, context):
+        tasks.append(len(asyncio.all_tasks()))
+        if args["n"] == 200:
+            running.cancel()
+        return Output("seen")
+
+    reply = sum((call("look", n=n) for n in range(400)), Step())
+    scene = Scene(reply, tools=[tool("look", look, parallel=True)])
+    running = asyncio.create_task(scene.run())
+    await asyncio.wait([running])
+    assert max(tasks) < 3 * loop.MOST_UNRECORDED
+    assert scene.ids("tool_completed") == [each.id for each in scene.host.context.messages[1].calls]
+    assert scene.results[:200] == [("seen", False)] * 200
+    assert scene.results[-1] == ("Not finished: the run was stopped.", True)

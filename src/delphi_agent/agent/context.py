@@ -129,9 +129,9 @@ class Context:
         last = self.last()
         return last.role != "assistant" if last else self.reply_due
 
-    def has_call(self, call_id: str) -> bool:
+    def call_ids(self) -> set[str]:
         """Some providers number the calls of each reply from 0, and an approval must not fit two calls."""
-        return any(m.role == "tool" and m.tool_call_id == call_id for m in self.messages)
+        return {message.tool_call_id for message in self.messages if message.role == "tool"}
 
     def open_calls(self) -> tuple[AssistantMessage | None, list[ToolCall]]:
         """The reply that the conversation stands at, and those of its calls that have no result yet."""

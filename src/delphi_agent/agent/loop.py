@@ -5,6 +5,7 @@ same to it. To abort it, cancel its task: what had been streamed is recorded fir
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import groupby
@@ -17,6 +18,7 @@ from delphi_agent.protocol.events import ToolStarted
 from delphi_agent.tasks import cancel_all, is_cancellation, uninterrupted
 
 SIDE_BY_SIDE = 16
+MOST_UNRECORDED = 32  # calls that have a task: those at work, and those whose result waits for an earlier one
 CUT_OFF = "Not run: the reply hit the output limit, so the arguments may be incomplete. Send the call again."
 
 
@@ -66,13 +68,19 @@ async def _answer_calls(host: Host, calls: Sequence[ToolCall]) -> None:
 async def _answer_together(host: Host, calls: Sequence[ToolCall]) -> None:
     """Runs the calls at the same time, and records their results in the order of the calls."""
     places = asyncio.Semaphore(SIDE_BY_SIDE)
-    tasks: list[asyncio.Task[None]] = []
-    for call in calls:
-        tasks.append(asyncio.create_task(_answer(host, call, places, tasks[-1] if tasks else None)))
+    tasks: deque[asyncio.Task[None]] = deque()
+
+    async def finish_oldest() -> None:
+        await asyncio.wait([tasks[0]])
+        tasks.popleft().result()
+
     try:
-        for task in tasks:
-            await asyncio.wait([task])
-            task.result()
+        for call in calls:
+            if len(tasks) == MOST_UNRECORDED:
+                await finish_oldest()
+            tasks.append(asyncio.create_task(_answer(host, call, places, tasks[-1] if tasks else None)))
+        while tasks:
+            await finish_oldest()
     finally:
         await cancel_all(tasks)
 

@@ -105,7 +105,7 @@ async def _attempt(agent: Agent, host: Host) -> None:
     allowance = tokens.output_allowance(model, _size(agent, host))
     messages = host.context.repaired(model)
     request = Request(model, agent.system, messages, host.offered, allowance, True, agent.cache_scope)
-    reply = Reply(model, host.on_delta, host.context.has_call)
+    reply = Reply(model, host.on_delta, host.context.call_ids)
     host.emit(events.MessageStart(role="assistant"))
     try:
         await host.stream(agent.provider, request, reply)

@@ -56,15 +56,15 @@ class Reply:
         self,
         model: Model,
         on_delta: Callable[[str, str], None],
-        id_taken: Callable[[str], bool] = lambda id: False,
+        earlier_ids: Callable[[], set[str]] = set,
     ) -> None:
         self.model = model
         self.usage = Usage()
         self.cut_off = False
-        self._on_delta, self._id_taken = on_delta, id_taken
+        self._on_delta, self._earlier_ids = on_delta, earlier_ids
         self._drafts: list[Draft] = []
         self._open: Draft | None = None
-        self._call_ids: set[str] = set()
+        self._call_ids: set[str] = set()  # from its first call on, also those of earlier replies
         self._room = MAX_CHARACTERS
 
     def text(self, delta: str) -> None:
@@ -102,7 +102,8 @@ class Reply:
     def call(self, name: str, arguments: str | dict[str, Any] = "", id: str = "") -> Draft:
         """Starts a tool call. More of it may follow through `extend`."""
         id = self._admit(id)
-        if not id or len(id) > _MAX_NAME or id in self._call_ids or self._id_taken(id):
+        self._call_ids = self._call_ids or self._earlier_ids()
+        if not id or len(id) > _MAX_NAME or id in self._call_ids:
             id = new_id("call")
         self._call_ids.add(id)
         draft = self._start("call")
