@@ -1,6 +1,7 @@
 import asyncio
 import os
 import re
+import subprocess
 import threading
 import tracemalloc
 import unicodedata
@@ -8,8 +9,13 @@ import unicodedata
 import pytest
 
 from delphi_agent.agent.tools import ToolError
+from delphi_agent.capacity.budget import Budget
+from delphi_agent.capacity.file_work import limit_long_jobs
 from delphi_agent.tools import files
+from delphi_agent.tools.edit import EDIT
 from delphi_agent.tools.files import LS, READ, WRITE
+from tests.support.agents import png
+from tests.support.sandboxes import until
 from tests.support.toolbench import open_bench, put
 
 
@@ -186,3 +192,55 @@ async def test_ls_of_a_large_folder(bench):
         (bench.root / name).touch()
     assert (await bench.text(LS)).startswith("\n".join(names[:500]) + "\n\n[There are more")
     assert await bench.text(LS, limit=600) == "\n".join(names)
+
+
+async def test_ls_of_a_workspace_without_a_directory_needs_no_thread(bench, monkeypatch):
+    environment = bench.context.environment
+    monkeypatch.setattr(environment, "workspace", environment.workspace.scratch_copy())
+    with pytest.raises(ToolError, match="does not exist"):
+        await bench.call(LS, path="src")
+    monkeypatch.setattr(files, "in_thread", None)
+    assert await bench.text(LS) == "(empty folder)"
+
+
+@pytest.fixture
+def full_disk(bench):
+    """A folder of the workspace that is a full file system of its own."""
+    (folder := bench.root / "full").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64k", "tmpfs", folder]).returncode:
+        pytest.skip("needs the right to mount")
+    try:
+        put(folder / "f", "old text")
+        with pytest.raises(OSError, match="No space"):
+            put(folder / "filler", bytes(1 << 20))
+        yield folder
+    finally:
+        subprocess.run(["umount", folder], check=True)
+
+
+@pytest.mark.parametrize("new", ["new", "new" * 100_000], ids=len)
+async def test_a_full_disk_leaves_the_old_file_whole(bench, full_disk, new):
+    for tool, arguments in [(WRITE, {"content": new}), (EDIT, {"oldText": "old", "newText": new})]:
+        with pytest.raises(ToolError, match="/workspace/full/f was not changed: No space left"):
+            await bench.call(tool, path="full/f", **arguments)
+        assert (full_disk / "f").read_text() == "old text"
+        assert sorted(os.listdir(full_disk)) == ["f", "filler"]
+
+
+async def test_a_large_edit_or_image_waits_for_a_place_and_a_small_one_does_not(bench):
+    limit_long_jobs(places := Budget("places", 1, "places"))
+    for name, size in [("small", 10), ("large", 1500)]:
+        put(bench.root / name, "a" + "b" * size * size)
+        put(bench.root / f"{name}.png", png(size, size))
+
+    def work(name):
+        edit = bench.call(EDIT, path=name, oldText="a", newText="c")
+        return asyncio.gather(edit, bench.call(READ, path=f"{name}.png"))
+
+    await work("small")  # it also imports the decoder
+    put(bench.root / "small", "a")
+    with await places.take():
+        await work("small")
+        large = work("large")
+        await until(lambda: places.waiting == 2)
+    await large

@@ -110,7 +110,7 @@ async def test_read_shows_images_by_their_content(tmp_path):
         assert "cannot see images" in output.text
 
 
-async def test_waiting_images_hold_up_no_other_tool_and_share_one_thread(tmp_path, monkeypatch):
+async def test_waiting_images_hold_up_no_other_tool_and_take_turns(tmp_path, monkeypatch):
     go, threads, decode = threading.Event(), set(), images._decode
 
     def slow_decode(*args):
@@ -128,6 +128,15 @@ async def test_waiting_images_hold_up_no_other_tool_and_share_one_thread(tmp_pat
                     await asyncio.sleep(0.01)
                 await bench.call(WRITE, path="b", content="text")
                 assert await bench.text(READ, path="b") == "text"
+                assert len(threads) == 1
         finally:
             go.set()
-        assert ([len(output.images) for output in await reads], len(threads)) == ([1] * 80, 1)
+        assert [len(output.images) for output in await reads] == [1] * 80
+
+
+def test_base64_is_decoded_across_pieces_and_white_space():
+    data = bytes(range(256)) * 2000 + b"x"
+    assert images.decode_base64(" " + base64.encodebytes(data).decode()) == data
+    for bad in ("QQ", "QQ=?", "QQ==字"):
+        with pytest.raises(ValueError, match=r"padding|base64|ASCII"):
+            images.decode_base64(bad)

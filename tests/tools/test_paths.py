@@ -154,7 +154,9 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(root, monkeypatch):
         raise OSError(28, "No space left on device", str(root))
 
     monkeypatch.setattr(os, "fchmod", disk_full)
-    with pytest.raises(ToolError, match=r"^/workspace/folder/file: No space left on device\.$"):
+    with pytest.raises(
+        ToolError, match=r"^/workspace/folder/file was not changed: No space left on device\.$"
+    ):
         write(root, "folder/file")
     assert listed(root, "folder") == ["file"]
     assert read(root, "folder/file") == b"inside"

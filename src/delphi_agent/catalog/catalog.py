@@ -5,10 +5,11 @@ import logging
 import re
 import time
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from html import escape
 from pathlib import Path
 
+from delphi_agent.capacity.file_work import in_thread
 from delphi_agent.catalog.copies import Copies, Item, resource_items, skill_items
 from delphi_agent.catalog.discovery import find_skills
 from delphi_agent.catalog.documents import Problem
@@ -60,9 +61,9 @@ class Catalog:
         settings = self._settings
         problems: list[Problem] = []
         async with self._reloading:
-            skills = await asyncio.to_thread(find_skills, settings.skills_dirs, problems)
-            templates = await asyncio.to_thread(find_templates, settings.prompts_dirs, problems)
-            resources = await asyncio.to_thread(find_resources, settings.resources_dirs, problems)
+            skills = await in_thread(lambda: find_skills(settings.skills_dirs, problems))
+            templates = await in_thread(lambda: find_templates(settings.prompts_dirs, problems))
+            resources = await in_thread(lambda: find_resources(settings.resources_dirs, problems))
             self._own_skills, self._views = skills, {None: _View(skills[None], resources)}
             self._templates, self.prompts, self.resources = templates, list(templates.values()), resources
         for problem in problems:
@@ -98,7 +99,7 @@ class Catalog:
 
     async def close(self) -> None:
         async with self._copying:
-            await asyncio.to_thread(self._copies.close)
+            await in_thread(self._copies.close)
 
     def _view(self, tenant: str) -> _View:
         key = tenant if self._own_skills.get(tenant) else None
@@ -117,7 +118,7 @@ class Catalog:
                 mounts = {}
                 for mount, items in wanted.items():
                     try:
-                        mounts[mount] = await asyncio.to_thread(self._copies.make, items)
+                        mounts[mount] = await in_thread(partial(self._copies.make, items))
                     except OSError as error:
                         raise Unavailable(f"{mount} could not be prepared: {error.strerror}") from error
                     self._last_used[mounts[mount]] = time.monotonic()
@@ -132,8 +133,8 @@ class Catalog:
             for copy, used in list(self._last_used.items()):
                 if used < too_old and copy not in current:
                     del self._last_used[copy]
-                    await asyncio.to_thread(self._copies.remove, copy)
-            await asyncio.to_thread(self._copies.sweep)
+                    await in_thread(partial(self._copies.remove, copy))
+            await in_thread(self._copies.sweep)
 
 
 def _skills_section(skills: Mapping[str, Skill]) -> str:

@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from delphi_agent.capacity.file_work import checkpoint
 from delphi_agent.catalog.resources import Resource
 from delphi_agent.catalog.skills import Skill
 from delphi_agent.data import digest
@@ -53,6 +54,7 @@ def _folder_items(name: str, root: str) -> Iterator[Item]:
     for folder, folders, files, descriptor in os.fwalk(root):
         folders[:] = sorted(set(folders) - {".git"})
         for entry in folders + sorted(files):
+            checkpoint()
             source = f"{folder}/{entry}"
             path = name + source.removeprefix(root)
             if folder == root and entry.lower() == "skill.md":
@@ -100,6 +102,7 @@ class Copies:
         try:
             os.chmod(draft, 0o755)
             for item in plan:
+                checkpoint()
                 try:
                     self._put(item, f"{draft}/{item.path}")
                 except (FileNotFoundError, FileExistsError, NotADirectoryError, PermissionError) as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from delphi_agent.capacity.file_work import checkpoint
 from delphi_agent.protocol import views
 
 MAX_FILE_BYTES = 1 << 20
@@ -67,6 +68,7 @@ class Document:
 
 def read_document(file: Path) -> Document:
     """Raises OSError, or ValueError with the cause. Keys come in snake_case, however they were spelled."""
+    checkpoint()
     if not file.is_file():
         raise ValueError("it is not a regular file")
     if file.stat().st_size > MAX_FILE_BYTES:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from delphi_agent.capacity.file_work import checkpoint
 from delphi_agent.catalog.documents import Problem, printable
 from delphi_agent.data import Record
 
@@ -29,6 +30,7 @@ def find_resources(roots: Sequence[Path], problems: list[Problem]) -> list[Resou
     resources: dict[str, Resource] = {}
     for root in roots:
         for file in _files(root, problems) if root.exists() else ():
+            checkpoint()
             name = file.relative_to(root).as_posix()
             try:
                 if printable(name) != name:

@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from delphi_agent.capacity.file_work import checkpoint
 from delphi_agent.catalog.documents import Problem, read_document
 from delphi_agent.data import Record
 from delphi_agent.errors import TooLarge
 
 MAX_EXPANDED_BYTES = 4 << 20
-MAX_QUOTED_ARGUMENTS = 10_000  # later quotes are plain text, so that a huge prompt is split quickly
 
-_QUOTED = re.compile(r"""(?<!\S)("[^"]*"|'[^']*')(\S*)""")
+_ARGUMENT = re.compile(r"""(?=\S)("[^"]*"|'[^']*')?(\S*)""")
 _PLACEHOLDER = re.compile(
     r"\$(?P<bare>[1-9]\d{0,8}|@|ARGUMENTS)"
     r"|\$\{(?P<braced>[1-9]\d{0,8}|@|ARGUMENTS)(?::-(?P<default>[^}]{0,4096}))?\}"
@@ -56,10 +56,11 @@ def _check_size(size: int) -> None:
 
 def _split(text: str) -> list[str]:
     """Splits on white space. A quote groups only where it opens an argument, so apostrophes are safe."""
-    pieces = _QUOTED.split(text, MAX_QUOTED_ARGUMENTS)
-    arguments = pieces[0].split()
-    for quoted, attached, plain in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
-        arguments += [quoted[1:-1] + attached, *plain.split()]
+    arguments = []
+    for found in _ARGUMENT.finditer(text):
+        checkpoint()
+        quoted, plain = found.groups("")
+        arguments.append(quoted[1:-1] + plain)
     return arguments
 
 

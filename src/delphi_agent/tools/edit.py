@@ -4,12 +4,13 @@ from contextlib import suppress
 from itertools import pairwise
 
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolError
+from delphi_agent.capacity.file_work import checkpoint, in_thread
 from delphi_agent.data import parse_json
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.diff import Change, apply, common_ends, split_lines, unified_diff
-from delphi_agent.tools.files import PATH, save
+from delphi_agent.tools.files import PATH
 from delphi_agent.tools.matching import Matcher, unix_endings
-from delphi_agent.tools.paths import Location, file_threads, locate, open_file, require_writable
+from delphi_agent.tools.paths import Location, is_large, locate, open_file, replace_file, require_writable
 
 MAX_FILE_BYTES = 16 << 20
 MAX_EDITS = 200
@@ -33,8 +34,14 @@ def _prepare(arguments: Arguments) -> Arguments:
 async def _edit(arguments: Arguments, context: ToolContext) -> Output:
     location = await locate(context.environment, arguments["path"])
     require_writable(location)
-    data, diff = await file_threads.run(_edited, location, arguments["edits"])
-    await save(location, data, context)
+
+    def edit_file() -> str:
+        data, diff = _edited(location, arguments["edits"])
+        checkpoint()
+        replace_file(location, data, context.environment.workspace.owner)
+        return diff
+
+    diff = await in_thread(edit_file)
     count = len(arguments["edits"])
     return Output(f"Made {count} edit{'s' * (count > 1)} in {location}", details={"diff": diff})
 
@@ -42,6 +49,7 @@ async def _edit(arguments: Arguments, context: ToolContext) -> Output:
 def _edited(location: Location, edits: list[Arguments]) -> tuple[bytes, str]:
     """The file's new content, and the diff."""
     with open_file(location) as file:
+        checkpoint(long=is_large(file))
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ToolError(f"{location} is larger than {MAX_FILE_BYTES >> 20} MB. Change it with bash.")
@@ -64,6 +72,7 @@ def _changes(text: str, edits: list[Arguments]) -> list[Change]:
     matcher = Matcher(text)
     found = []
     for index, edit in enumerate(edits):
+        checkpoint()
         old, new = (unix_endings(edit[key]).removeprefix(BOM) for key in ("oldText", "newText"))
         if not old:
             raise ValueError(f"edits[{index}].oldText is empty")

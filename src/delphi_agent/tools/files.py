@@ -5,29 +5,19 @@ import os
 import re
 import unicodedata
 from contextlib import suppress
-from itertools import islice
 from typing import BinaryIO
 
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolError
-from delphi_agent.tasks import uninterrupted
+from delphi_agent.capacity.file_work import checkpoint, in_thread
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.images import MAX_IMAGE_BYTES, image_format, load_image
 from delphi_agent.tools.output import MAX_BYTES, MAX_LINES, head
-from delphi_agent.tools.paths import (
-    Location,
-    Missing,
-    file_threads,
-    locate,
-    open_file,
-    open_folder,
-    replace_file,
-)
+from delphi_agent.tools.paths import Location, Missing, is_large, locate, open_file, open_folder, replace_file
 
 PATH = {"type": "string", "description": "Absolute, or relative to /workspace"}
 MAX_SKIPPED_BYTES = 1 << 30  # a sparse file can be endless at no cost to its maker
 MAX_RESPELLED = 512  # characters of a path; normalising takes quadratic time in a run of accents
 LS_LIMIT = 500
-SMALL_FOLDER = 200  # entries; listing these takes about as long as handing the job to a thread
 
 
 async def _read(arguments: Arguments, context: ToolContext) -> Output:
@@ -37,7 +27,7 @@ async def _read(arguments: Arguments, context: ToolContext) -> Output:
     try:
         return await _show(location, offset, limit, context.images)
     except Missing:
-        for relative in await file_threads.run(_look_alikes, location.relative):
+        for relative in await in_thread(lambda: _look_alikes(location.relative)):
             with suppress(Missing):
                 return await _show(location._replace(relative=relative), offset, limit, context.images)
         raise
@@ -56,9 +46,10 @@ def _look_alikes(path: str) -> list[str]:
 async def _show(location: Location, offset: int, limit: int, images: bool) -> Output:
     def image_bytes() -> bytes:
         with open_file(location) as file:
+            checkpoint(long=is_large(file))
             return file.read(MAX_IMAGE_BYTES + 1)
 
-    if output := await file_threads.run(_read_text, location, offset, limit, images):
+    if output := await in_thread(lambda: _read_text(location, offset, limit, images)):
         return output
     try:
         return Output(f"Image {location}", images=[await load_image(image_bytes)])
@@ -88,6 +79,7 @@ def _read_text(location: Location, offset: int, limit: int, images: bool) -> Out
 def _seek_line(file: BinaryIO, location: Location, line: int) -> None:
     passed, last_byte = 0, b"\n"
     while passed < line - 1 and (chunk := file.read(1 << 18)):
+        checkpoint()
         if file.tell() > MAX_SKIPPED_BYTES:
             raise ToolError(f"Line {line} is not within the first GB of {location}. Use bash.")
         wanted, found, last_byte = line - 1 - passed, chunk.count(b"\n"), chunk[-1:]
@@ -114,26 +106,20 @@ def _page(text: str, offset: int, limit: int) -> str:
     return f"{shown}\n\n[Lines {offset}-{last}. There is more: go on with offset={last + 1}.]"
 
 
-async def save(location: Location, data: bytes, context: ToolContext) -> None:
-    """Replaces a file. A thread cannot be stopped, so an abort waits for it."""
-    await uninterrupted(file_threads.run(replace_file, location, data, context.environment.workspace.owner))
-
-
 async def _write(arguments: Arguments, context: ToolContext) -> Output:
     location = await locate(context.environment, arguments["path"])
     if arguments["path"].endswith("/"):
         raise ToolError(f"{arguments['path']} names a folder. Add the name of the file.")
     data = arguments["content"].encode()
-    await save(location, data, context)
+    await in_thread(lambda: replace_file(location, data, context.environment.workspace.owner))
     return Output(f"Wrote {len(data)} bytes to {location}")
 
 
 async def _ls(arguments: Arguments, context: ToolContext) -> Output:
     location = await locate(context.environment, arguments.get("path", "."), only_reading=True)
     limit = min(int(arguments.get("limit", LS_LIMIT)), MAX_LINES)
-    entries = _first_entries(location, SMALL_FOLDER, looking_at=SMALL_FOLDER)
-    if len(entries) == SMALL_FOLDER:
-        entries = await file_threads.run(_first_entries, location, limit + 1)
+    is_empty = location.is_blank and location.relative == "."
+    entries = [] if is_empty else await in_thread(lambda: _first_entries(location, limit + 1))
     names = "\n".join(name + "/" * is_folder for _, name, is_folder in entries[:limit])
     text, cut = head(os.fsencode(names).decode(errors="replace"))
     if cut or len(entries) > limit:
@@ -142,15 +128,15 @@ async def _ls(arguments: Arguments, context: ToolContext) -> Output:
     return Output(text or "(empty folder)")
 
 
-def _first_entries(
-    location: Location, count: int, looking_at: int | None = None
-) -> list[tuple[str, str, bool]]:
+def _first_entries(location: Location, count: int) -> list[tuple[str, str, bool]]:
     """The first entries in case-insensitive order: sort key, name, and whether it is a folder."""
+
+    def described(entry: os.DirEntry[str]) -> tuple[str, str, bool]:
+        checkpoint()
+        return entry.name.casefold(), entry.name, entry.is_dir(follow_symlinks=False)
+
     with open_folder(location) as folder, os.scandir(folder) as scan:
-        entries = islice(scan, looking_at)
-        return heapq.nsmallest(
-            count, ((e.name.casefold(), e.name, e.is_dir(follow_symlinks=False)) for e in entries)
-        )
+        return heapq.nsmallest(count, map(described, scan))
 
 
 READ = Tool[ToolContext](

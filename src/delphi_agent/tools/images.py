@@ -1,13 +1,16 @@
 """Makes an image fit to send to a model. A provider that refuses one would refuse the whole session."""
 
+import asyncio
 import base64
 import io
 import re
 import struct
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
-from delphi_agent.capacity.threads import Threads
+from delphi_agent.capacity.budget import current_tenant
+from delphi_agent.capacity.file_work import checkpoint, in_thread
 from delphi_agent.llm.messages import Image
 
 if TYPE_CHECKING:
@@ -15,6 +18,8 @@ if TYPE_CHECKING:
 
 MAX_IMAGE_BYTES = 32 << 20
 MAX_PIXELS = 50_000_000
+LARGE_PIXELS = 1_000_000  # decoding more takes much memory: up to 200 MB
+BASE64_PIECE = 128 << 10
 MAX_SIDE = 2000
 MAX_SENT_BYTES = (4608 << 10) * 3 // 4  # 4.5 MB as base64
 
@@ -24,7 +29,8 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _ORIENTATION = 0x0112
-_decoder = Threads("images", 1)  # a decoded image can take 200 MB, so one at a time
+# A tenant's images take turns, so that they leave threads for its other file work.
+_turns: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Lock] = WeakValueDictionary()
 
 
 def image_format(data: bytes) -> str | None:
@@ -35,7 +41,20 @@ def image_format(data: bytes) -> str | None:
 
 async def load_image(read: Callable[[], bytes]) -> Image:
     """Raises ValueError with the cause. `read` is called in its turn, so waiting images take no memory."""
-    return await _decoder.run(lambda: fit_image(read()))
+    async with _turns.setdefault((asyncio.get_running_loop(), current_tenant.get()), asyncio.Lock()):
+        return await in_thread(lambda: fit_image(read()))
+
+
+def decode_base64(text: str) -> bytes:
+    """Ignores white space, and raises ValueError. It works in pieces, to let other threads run between."""
+    data, rest = bytearray(), ""
+    for start in range(0, len(text), BASE64_PIECE):
+        checkpoint()
+        piece = rest + "".join(text[start : start + BASE64_PIECE].split())
+        whole = len(piece) - len(piece) % 4
+        data += base64.b64decode(piece[:whole], validate=True)
+        rest = piece[whole:]
+    return bytes(data + base64.b64decode(rest, validate=True))
 
 
 def fit_image(data: bytes) -> Image:
@@ -68,6 +87,7 @@ def _decode(data: bytes, kind: str) -> tuple["Picture", bool]:
             and picture.getexif().get(_ORIENTATION, 1) == 1
         )
         picture.draft("RGB", (MAX_SIDE, MAX_SIDE))
+        checkpoint(long=picture.width * picture.height > LARGE_PIXELS)
         picture.load()
         if picture.mode == "I;16":  # converting would clip 16 bits to white
             picture = picture.point(lambda value: value / 257)
@@ -96,6 +116,7 @@ def _encodings(picture: "Picture", kind: str) -> Iterator[tuple[str, bytes]]:
 
 
 def _save(picture: "Picture", kind: str, **options: int) -> bytes:
+    checkpoint()
     buffer = io.BytesIO()
     picture.save(buffer, kind, **options)
     return buffer.getvalue()

@@ -6,6 +6,8 @@ from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
 
+from delphi_agent.capacity.file_work import checkpoint
+
 # Working in blocks lets other threads run in between. A block ends with a line, if one ends within reach.
 _BLOCK = re.compile(r".{1,2048}[^\n]{0,2048}\n?", re.DOTALL)
 # Normalising takes quadratic time in a run of accents, so a run longer than any language's is done in pieces.
@@ -32,7 +34,10 @@ class _View:
     """
 
     def __init__(self, blocks: list[str], level: Callable[[str], str]) -> None:
-        levelled = [level(block) for block in blocks]
+        levelled = []
+        for block in blocks:
+            checkpoint()
+            levelled.append(level(block))
         self.text = "".join(levelled)
         self._level = level
         self._blocks = [*blocks, ""]
@@ -56,7 +61,7 @@ class _View:
 
 class Matcher:
     def __init__(self, text: str) -> None:
-        blocks = _BLOCK.findall(text)
+        blocks = [found[0] for found in _BLOCK.finditer(text)]
         self._exact = _View(blocks, unix_endings)
         self._folded = _View(blocks, _fold)
 

@@ -1,7 +1,6 @@
 """The tools of an agent's MCP servers."""
 
 import asyncio
-import base64
 import logging
 import time
 from collections.abc import Mapping
@@ -12,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 import orjson
 from pydantic_core import to_json
 
+from delphi_agent.agent.pacing import paced
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool, legal_name
 from delphi_agent.llm.messages import Image
 from delphi_agent.schemas.checks import compile_blocking
 from delphi_agent.settings.schema import McpServer
 from delphi_agent.tasks import cancel_all
 from delphi_agent.tools.context import ToolContext
-from delphi_agent.tools.images import load_image
+from delphi_agent.tools.images import decode_base64, load_image
+from delphi_agent.tools.output import MAX_BYTES
 
 if TYPE_CHECKING:
     from mcp import types
@@ -135,7 +136,7 @@ class _Server:
 async def _output(result: "types.CallToolResult", sees_images: bool) -> Output:
     lines: list[str] = []
     images: list[Image] = []
-    for block in result.content:
+    async for block in paced(result.content):
         if block.type == "text":
             lines.append(block.text)
         elif block.type == "resource_link":
@@ -151,11 +152,12 @@ async def _output(result: "types.CallToolResult", sees_images: bool) -> Output:
             lines.append(f"[Image left out: a result may hold {MAX_IMAGES}.]")
         else:
             try:
-                images.append(await load_image(partial(base64.b64decode, block.data)))
+                images.append(await load_image(partial(decode_base64, block.data)))
                 lines.append(f"[Image {len(images)}]")
             except ValueError as error:
                 lines.append(f"[Image left out: {error}.]")
-    if result.structured_content is not None and not _repeats(lines, result.structured_content):
+    has_room = sum(map(len, lines)) < 2 * MAX_BYTES  # or what follows would be cut off anyway
+    if result.structured_content is not None and has_room and not _repeats(lines, result.structured_content):
         lines.append(to_json(result.structured_content).decode())
     return Output("\n".join(lines) or "(no output)", result.is_error, images)
 

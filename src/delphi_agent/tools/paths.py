@@ -16,16 +16,15 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from delphi_agent.agent.tools import ToolError
-from delphi_agent.capacity.threads import Threads
 from delphi_agent.sandbox.base import WORKSPACE
 from delphi_agent.tools.environment import Environment
 from delphi_agent.workspace.restore import FileOwner
 
 MAX_PATH = 4096
+LARGE_FILE_BYTES = 1 << 20
 MAX_STEPS = 256  # names walked for one path, those in links included
+STAND_IN = "empty"  # the name of the folder that `Workspace.path_to_read` gives while there are no files
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-
-file_threads = Threads("files")
 
 
 class Missing(ToolError):
@@ -40,6 +39,11 @@ class Location(NamedTuple):
     @property
     def writable(self) -> bool:
         return self.mount == WORKSPACE
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it lies in a workspace that has no directory yet, so that no disk need be asked."""
+        return self.writable and self.root.name == STAND_IN
 
     def __str__(self) -> str:
         return self.mount if self.relative == "." else f"{self.mount}/{self.relative}"
@@ -86,6 +90,11 @@ def open_folder(location: Location) -> Iterator[int]:
             yield descriptor
         finally:
             os.close(descriptor)
+
+
+def is_large(file: BinaryIO) -> bool:
+    """Whether working on all of it at once takes much memory."""
+    return os.fstat(file.fileno()).st_size > LARGE_FILE_BYTES
 
 
 def require_writable(location: Location) -> None:
@@ -146,6 +155,10 @@ def _walk(location: Location, create: bool = False, owner: FileOwner = None) -> 
     except FileNotFoundError:
         raise Missing(f"{location} does not exist.") from None
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise ToolError(
+                f"{location} was not changed: {error.strerror}. Delete files, or try later."
+            ) from None
         raise ToolError(f"{location}: {error.strerror}.") from None
     finally:
         _close(folders)

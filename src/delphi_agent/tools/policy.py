@@ -111,12 +111,14 @@ def _limited(inner: Handler) -> Handler:
             raise
         except Exception as error:
             output = Output.of_error(error)
-        raw = output.text.encode(errors="replace")
-        output.text = raw.decode()
+        text = output.text
+        size = len(text) if text.isascii() else len(text.encode(errors="replace"))
         # The margin leaves room for the notes of tools that cut their own output.
-        if len(raw) > MAX_BYTES + 2048 and not output.pin:
-            kept = head(output.text)[0] or raw[:MAX_BYTES].decode(errors="ignore")
-            output.text = f"{kept}\n\n[Cut: the whole result has {len(raw)} bytes. Ask for less.]"
+        if size > MAX_BYTES + 2048 and not output.pin:
+            start = text[:MAX_BYTES].encode(errors="replace")[:MAX_BYTES].decode(errors="ignore")
+            kept = head(text)[0] or start
+            text = f"{kept}\n\n[Cut: the whole result has {size} bytes. Ask for less.]"
+        output.text = text.encode(errors="replace").decode()
         return output
 
     return handle

@@ -7,10 +7,11 @@ from contextlib import asynccontextmanager
 from pathlib import Path, PurePosixPath
 
 from delphi_agent.agent.tools import ToolError
+from delphi_agent.capacity.file_work import in_thread
 from delphi_agent.sandbox.base import Sandbox, SandboxError, SandboxSpec
 from delphi_agent.sandbox.host import HostBackend
 from delphi_agent.tools.environment import Environment
-from delphi_agent.tools.paths import Location, file_threads, open_file, open_folder
+from delphi_agent.tools.paths import Location, open_file, open_folder
 
 TIMEOUT_SECONDS = 30
 # $1 is the folder to start in, and $2 matches the lines whose path fits the glob. ripgrep's own --glob would
@@ -42,7 +43,7 @@ async def ripgrep(
     take: Callable[[str], bool],
 ) -> None:
     """Gives `take` each line of the output until it answers False. A line starts with a path in the mount."""
-    await file_threads.run(_check, location, environment.on_host)
+    await in_thread(lambda: _check(location, environment.on_host))
     wanted_lines, filters = _filters(location, glob)
     if environment.on_host:
         filters += _own_ignore_files(location)

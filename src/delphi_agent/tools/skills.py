@@ -6,6 +6,7 @@ from difflib import get_close_matches
 import orjson
 
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolError, legal_name
+from delphi_agent.capacity.file_work import in_thread
 from delphi_agent.catalog.skills import Skill
 from delphi_agent.tools.bash import run_command
 from delphi_agent.tools.context import ToolContext
@@ -31,7 +32,8 @@ async def _load(arguments: Arguments, context: ToolContext) -> Output:
     skill = skills.get(name)
     if not skill or skill.disable_model_invocation:
         names = [other.name for other in skills.values() if not other.disable_model_invocation]
-        nearest = ", ".join(get_close_matches(name[:100].lower(), names, n=5, cutoff=0)) or "none"
+        close = await in_thread(lambda: get_close_matches(name[:100].lower(), names, n=5, cutoff=0))
+        nearest = ", ".join(close) or "none"
         raise ToolError(f"There is no skill named {name[:100]!r}. The nearest names: {nearest}.")
     text, cut = head(skill.instructions())
     if cut:

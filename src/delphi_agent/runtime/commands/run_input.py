@@ -1,9 +1,10 @@
 """Turning a request into the input of a run, checked against the session's agent and model."""
 
-import base64
+from functools import partial
 from typing import Any
 
 from delphi_agent.agent.pacing import paced
+from delphi_agent.capacity.file_work import in_thread
 from delphi_agent.errors import BadRequest, TooLarge
 from delphi_agent.llm.messages import Image, Text, UserMessage
 from delphi_agent.protocol.requests import Attachment, ChatRequest, NewSession
@@ -12,9 +13,10 @@ from delphi_agent.runtime.run.registry import ToolRegistry
 from delphi_agent.runtime.sessions.transitions import merge_options
 from delphi_agent.schemas.checks import admit
 from delphi_agent.store.records import Options, RunInput, Session
-from delphi_agent.tools.images import MAX_IMAGE_BYTES, load_image
+from delphi_agent.tools.images import MAX_IMAGE_BYTES, decode_base64, load_image
 from delphi_agent.workspace.workspaces import Workspaces
 
+LONG_COMMAND = 4096  # characters; a longer one is split into its arguments in a thread
 MAX_ATTACHED_BYTES = 8 << 20  # all of one message's images as base64, after they have been shrunk
 
 
@@ -56,22 +58,26 @@ class RunInputs:
             self._registry.check_names(tenant, agent, request.tools)
         if request.attachments and not agent.model.images:
             raise BadRequest(f"The model {agent.model.id} takes only text. Choose one that takes images.")
-        images = [await self._image(session, number, each) for number, each in enumerate(request.attachments)]
-        if sum(len(image.data) for image in images) > MAX_ATTACHED_BYTES:
-            raise TooLarge("The attachments are over 8 MiB together. Send fewer.")
-        if request.prompt:
-            input.message = UserMessage(content=[Text(text=tenant.expand(request.prompt)), *images])
+        images: list[Image] = []
+        for number, attachment in enumerate(request.attachments):
+            images.append(await self._image(session, number, attachment))
+            if sum(len(image.data) for image in images) > MAX_ATTACHED_BYTES:
+                raise TooLarge("The attachments are over 8 MiB together. Send fewer.")
+        if prompt := request.prompt:
+            expand = partial(tenant.expand, prompt)
+            is_long_command = prompt.startswith("/") and len(prompt) > LONG_COMMAND
+            text = await in_thread(expand) if is_long_command else expand()
+            input.message = UserMessage(content=[Text(text=text), *images])
         return input
 
     async def _image(self, session: Session, number: int, attachment: Attachment) -> Image:
         try:
             if attachment.path is None:
-                data = base64.b64decode("".join((attachment.data or "").split()), validate=True)
-            else:
-                size, chunks = await self._workspaces.read(session.key, session.snapshot, attachment.path)
-                if size > MAX_IMAGE_BYTES:
-                    raise TooLarge(f"attachments.{number}: the image is over {MAX_IMAGE_BYTES >> 20} MiB.")
-                data = b"".join([chunk async for chunk in chunks])
-            return await load_image(lambda: data)
+                return await load_image(partial(decode_base64, attachment.data or ""))
+            size, chunks = await self._workspaces.read(session.key, session.snapshot, attachment.path)
+            if size > MAX_IMAGE_BYTES:
+                raise TooLarge(f"attachments.{number}: the image is over {MAX_IMAGE_BYTES >> 20} MiB.")
+            pieces = [chunk async for chunk in chunks]
+            return await load_image(lambda: b"".join(pieces))
         except ValueError as error:
             raise BadRequest(f"attachments.{number}: {error}") from None
