@@ -156,9 +156,7 @@ def _walk(location: Location, create: bool = False, owner: FileOwner = None) -> 
         raise Missing(f"{location} does not exist.") from None
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise ToolError(
-                f"{location} was not changed: {error.strerror}. Delete files, or try later."
-            ) from None
+            raise ToolError(f"{location} was not changed: {error.strerror}.") from None
         raise ToolError(f"{location}: {error.strerror}.") from None
     finally:
         _close(folders)
