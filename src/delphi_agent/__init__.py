@@ -15,6 +15,7 @@ _EXPORTS = {
         "Conflict",
         "DelphiError",
         "Forbidden",
+        "Gone",
         "NotFound",
         "RateLimited",
         "TooLarge",
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from delphi_agent.errors import Conflict as Conflict
     from delphi_agent.errors import DelphiError as DelphiError
     from delphi_agent.errors import Forbidden as Forbidden
+    from delphi_agent.errors import Gone as Gone
     from delphi_agent.errors import NotFound as NotFound
     from delphi_agent.errors import RateLimited as RateLimited
     from delphi_agent.errors import TooLarge as TooLarge

@@ -98,7 +98,7 @@ async def open_node(
         sandbox = await choose_backend(settings, capacity)
         if not sandbox:
             log.warning(NO_SANDBOX_HINT)
-        workspaces = Workspaces(settings, sandbox.owner if sandbox else None)
+        workspaces = Workspaces(settings, sandbox.owner if sandbox else None, capacity)
         await workspaces.open()
         stack.push_async_callback(workspaces.close)
         catalog = Catalog(settings)

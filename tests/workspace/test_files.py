@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 from delphi_agent.errors import BadRequest, NotFound, TooLarge
-from delphi_agent.workspace import cache, packs, tree
+from delphi_agent.workspace import packs, tree
 from delphi_agent.workspace.tree import Snapshot
 from tests.support.workspaces import LIMIT, body, collect, describe, download
 
@@ -227,7 +227,7 @@ async def test_readers_share_one_load_even_if_the_first_leaves(start, key, loads
 
 @pytest.mark.parametrize(("target", "reloads"), [("x", 0), ("x" * 4000, 1)], ids=["short", "long"])
 async def test_long_text_counts_against_the_cache(node, loads, monkeypatch, target, reloads):
-    monkeypatch.setattr(cache, "MAX_KEPT_WEIGHT", 5)
+    monkeypatch.setattr(node._trees, "_most_weight", 5)
     first, _ = [await node.replace(key, None, body(archive(link("a", target))), LIMIT) for key in "ab"]
     await node.listing("a", first.id)
     assert len(loads) == reloads

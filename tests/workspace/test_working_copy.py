@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from delphi_agent.workspace import cache, chunks, index, packs, tree
+from delphi_agent.workspace import chunks, directories, index, packs, tree
 from delphi_agent.workspace.objects import DirectoryObjects
 from delphi_agent.workspace.tree import Snapshot
 from delphi_agent.workspace.working_copy import SnapshotError, WorkspaceFull
@@ -419,11 +419,9 @@ async def test_a_scratch_copy_is_thrown_away(node, key):
         await scratch.path()
 
 
-@pytest.mark.parametrize(
-    ("bound", "value"), [("MAX_KEPT", 2), ("MAX_KEPT_BYTES", 25), ("MAX_KEPT_WEIGHT", 2)]
-)
+@pytest.mark.parametrize(("bound", "value"), [("MAX_KEPT", 2), ("MAX_KEPT_BYTES", 25), ("_most_weight", 2)])
 async def test_the_cache_drops_the_oldest(node, bound, value, monkeypatch):
-    monkeypatch.setattr(cache, bound, value)
+    monkeypatch.setattr(directories if bound.isupper() else node._directories, bound, value)
     roots = []
     for key in "abcd":
         workspace = node.checkout(key, None, LIMIT)

@@ -51,6 +51,12 @@ class Share:
             self.resize(amount)
         return fits
 
+    async def wait_for(self, amount: int, timeout: float | None = WAIT_SECONDS) -> None:
+        """Gives back what it has, and waits for its tenant's turn to take `amount`. See `Budget.take`."""
+        if self.amount:
+            self.release()
+        await self.budget.fill(self, amount, timeout)
+
     def release(self) -> None:
         self.resize(0)
 
@@ -103,10 +109,13 @@ class Budget:
         Work that has been accepted and must not fail, such as storing a run's files, passes no timeout.
         """
         share = self.share()
+        await self.fill(share, amount, timeout)
+        return share
+
+    async def fill(self, share: Share, amount: int, timeout: float | None) -> None:
         amount = min(amount, max(1, self.size * HELD_PER_FREE // (HELD_PER_FREE + 1)))  # or it never fits
         if share.tenant in self._lines or not share.try_resize(amount):
             await self._wait(share, amount, timeout)
-        return share
 
     def refusal(self, tenant: str) -> DelphiError:
         """429 if the tenant is at its own share, and 503 if others have used the resource up."""

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from delphi_agent.capacity.budget import HELD_PER_FREE, Budget
+from delphi_agent.capacity.budget import HELD_PER_FREE, Budget, Share, current_tenant
 
 PLENTY = 10 << 30  # a tenant may always write while this much is free, so that a large disk can be used up
 MOST_KEPT_FREE = 1 << 30
@@ -16,23 +16,48 @@ class Disk(Budget):
     def __init__(self, name: str, path: Path) -> None:
         """Blocks, as `measure` does."""
         super().__init__(name, 0, "disk space")
+        self.promised = 0
         self._path = path
-        self._free = 0
+        self._unused = 0
         self.measure()
 
     def measure(self) -> None:
         """Reads the free space. It may wait for the disk, so call it in a thread."""
         stats = os.statvfs(self._path)
-        self.size, free = stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize
+        self.size, unused = stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize
         if stats.f_files:  # some file systems have no fixed number of inodes
-            free = min(free, self.size * stats.f_favail // stats.f_files)
-        # Files never get the last of it, so that the store can still commit.
-        self._free = free - min(self.size // 20, MOST_KEPT_FREE)
+            unused = min(unused, self.size * stats.f_favail // stats.f_files)
+        self._unused = unused
 
     @property
     def free(self) -> int:
-        return self._free
+        """What files may take. They never get the last of the disk, so that the store can still commit."""
+        return self._unused - self.promised - min(self.size // 20, MOST_KEPT_FREE)
 
-    def room(self, tenant: str) -> int:
-        fair = (HELD_PER_FREE * self._free - self.held.get(tenant, 0)) // (HELD_PER_FREE + 1)
-        return max(fair, self._free - PLENTY)
+    def room(self, tenant: str, also_held: int = 0) -> int:
+        """`also_held` is what the tenant has just written, and no share counts yet."""
+        return _room(self.free, self.held.get(tenant, 0) + also_held)
+
+    def room_for_text(self, tenant: str) -> int:
+        """Messages may use the space that is kept from files."""
+        return _room(self._unused, self.held.get(tenant, 0))
+
+    async def promise(self, size: int, timeout: float) -> Share:
+        """Waits for room for files that are about to be written. Give it back once they are."""
+        promise = _Promise(self, current_tenant.get())
+        await promise.wait_for(size, timeout)
+        return promise
+
+
+class _Promise(Share):
+    """Space that `measure` still sees as free."""
+
+    budget: Disk
+
+    def resize(self, amount: int) -> None:
+        self.budget.promised += amount - self.amount
+        super().resize(amount)
+
+
+def _room(free: int, held: int) -> int:
+    return max((HELD_PER_FREE * free - held) // (HELD_PER_FREE + 1), free - PLENTY)

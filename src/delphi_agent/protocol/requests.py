@@ -17,7 +17,7 @@ MAX_BODY_BYTES = 12 << 20
 MAX_PROMPT_BYTES = 4 << 20
 MAX_SYSTEM_PROMPT_BYTES = 512 << 10
 QueueMode = Literal["REJECT", "FOLLOWUP", "INTERRUPT", "STEER", "DROP"]
-Command = Literal["abort", "steer", "continue", "compact", "fork", "navigate", "respond"]
+Command = Literal["abort", "steer", "continue", "compact", "fork", "navigate", "respond", "prune"]
 Label = Annotated[str, Field(max_length=256)]
 _BLANK_IS_ABSENT = {
     "namespace",

@@ -22,6 +22,7 @@ from delphi_agent.runtime.commands.dispatch import Dispatcher
 from delphi_agent.runtime.commands.history import History
 from delphi_agent.runtime.commands.idempotency import Receipts
 from delphi_agent.runtime.commands.prompt import Prompts
+from delphi_agent.runtime.commands.prune import Pruner
 from delphi_agent.runtime.commands.queue_modes import QueueModes
 from delphi_agent.runtime.commands.run_input import RunInputs
 from delphi_agent.runtime.events.publisher import Publisher
@@ -51,6 +52,7 @@ from delphi_agent.telemetry import metrics
 from delphi_agent.tenancy.ledger import Ledger
 from delphi_agent.tenancy.quotas import Quotas
 from delphi_agent.tenancy.reports import Reports
+from delphi_agent.tenancy.storage import Storage
 from delphi_agent.tenancy.tenants import Tenants
 from delphi_agent.workspace.workspaces import Workspaces
 
@@ -87,14 +89,15 @@ class Node:
         self.tenants = tenants = Tenants(settings, models, catalog)
         self.ledger = ledger = Ledger(store)
         self.reports = Reports(store, ledger)
-        quotas = Quotas(tenants, ledger, coordinator)
+        storage = Storage(store, tenants, workspaces)
+        quotas = Quotas(tenants, ledger, coordinator, storage)
 
         # events
         self.readers = readers = Readers(store, coordinator)
         self._publisher = Publisher(coordinator)
 
         # sessions
-        self.sessions = sessions = Sessions(store, ledger, tenants, workspaces)
+        self.sessions = sessions = Sessions(store, ledger, tenants, workspaces, storage)
         self.leases = leases = Leases(settings, coordinator, sessions, self._publisher, background)
         self.queries = Queries(store, coordinator, tenants, sessions, readers)
         self.branches = branches = Branches(store)
@@ -103,7 +106,14 @@ class Node:
         self.subagent_slots = SubagentSlots(coordinator, settings.lease_ttl_ms, leases.renew_seconds)
         self._registry = ToolRegistry(settings.builtin_tools, tools)
         setups = RunSetups(
-            store, tenants, self._registry, workspaces, providers, sandbox, settings.strict_orchestrator
+            store,
+            tenants,
+            self._registry,
+            workspaces,
+            storage,
+            providers,
+            sandbox,
+            settings.strict_orchestrator,
         )
         agents = AgentFactory(setups, branches, quotas, ledger, self.subagent_slots, store)
         recovery = Recovery(store, coordinator)
@@ -114,7 +124,7 @@ class Node:
 
         # scheduling
         outbox = Outbox(coordinator)
-        deletions = Deletions(store, coordinator, workspaces, branches, readers, leases, outbox)
+        deletions = Deletions(store, coordinator, workspaces, branches, readers, leases, outbox, storage)
         starter = Starter(id, tenants, coordinator, leases, outbox, readers, run)
         self.scheduler = scheduler = Scheduler(
             store, coordinator, tenants, sessions, leases, outbox, deletions, starter, background
@@ -128,9 +138,9 @@ class Node:
         prompts = Prompts(
             store, sessions, branches, quotas, inputs, receipts, queue_modes, scheduler, deletions
         )
-        control = Control(sessions, leases, scheduler, inputs)
-        history = History(id, store, workspaces, sessions, locks, quotas, compactor, background)
-        self.changes = Changes(tenants, sessions, locks, ledger)
+        control = Control(sessions, leases, scheduler, inputs, storage)
+        history = History(id, store, sessions, locks, quotas, compactor, background)
+        self.changes = Changes(tenants, sessions, locks, ledger, storage)
         self.chat = Dispatcher(
             {
                 None: prompts.admit,
@@ -141,6 +151,7 @@ class Node:
                 "compact": history.compact,
                 "fork": history.fork,
                 "navigate": history.navigate,
+                "prune": Pruner(workspaces, sessions, locks, storage).prune,
             },
             tenants,
             receipts,
@@ -162,6 +173,7 @@ class Node:
         repeat("subagents", self.subagent_slots.heartbeat)
         repeat("sweep", self.sweep.tick)
         repeat("ledger", self.ledger.tick)
+        repeat("disks", self.workspaces.watch_disks)
         repeat("sandboxes", self._sweep_sandboxes)
 
     async def _sweep_sandboxes(self) -> None:

@@ -14,7 +14,7 @@ import orjson
 from pydantic_core import to_json
 
 from delphi_agent.data import Record
-from delphi_agent.errors import DelphiError, RateLimited, Unauthorized, Unavailable
+from delphi_agent.errors import DelphiError, Unauthorized, Unavailable
 from delphi_agent.sdk.transport import Request, Response, Transport
 
 T = TypeVar("T")
@@ -179,6 +179,6 @@ async def _error_of(response: Response) -> DelphiError:
     except (ValueError, KeyError, TypeError):
         error = kind(f"HTTP {response.status}: {content[:300].decode(errors='replace')}")
     error.status = response.status
-    if isinstance(error, RateLimited) and (seconds := response.headers.get("retry-after", "")).isdecimal():
+    if (seconds := response.headers.get("retry-after", "")).isdecimal():
         error.retry_after = int(seconds)
     return error

@@ -170,6 +170,10 @@ class Session:
         """Moves the head, and the files with it. Nothing is deleted."""
         await self._command("navigate", entryId=entry_id)
 
+    async def prune(self) -> int:
+        """Gives up the versions of the files before the head's, for good. Returns the bytes that it freed."""
+        return int((await self._command("prune"))["freedBytes"])
+
     async def _command(self, command: str, more: dict[str, Any] | None = None, **args: Any) -> dict[str, Any]:
         body = {"sessionId": self.id, "command": command, "commandArgs": args, **(more or {})}
         async with aclosing(Feed(self._api, self.id, unsent=body, key=new_key()).read()) as events:

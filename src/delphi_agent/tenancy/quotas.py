@@ -1,16 +1,18 @@
-"""The limits on how much a tenant may use in a day, and how fast."""
+"""The limits on how much a tenant may use in a day, how fast, and how much it may store."""
 
 from delphi_agent.coordination.base import Coordinator
 from delphi_agent.errors import RateLimited, Rejected
 from delphi_agent.tenancy.ledger import Ledger
+from delphi_agent.tenancy.storage import Storage
 from delphi_agent.tenancy.tenants import Tenants
 
 
 class Quotas:
     """Checks a tenant's use against its quota. The scheduler keeps the limit on concurrent runs."""
 
-    def __init__(self, tenants: Tenants, ledger: Ledger, coordinator: Coordinator) -> None:
+    def __init__(self, tenants: Tenants, ledger: Ledger, coordinator: Coordinator, storage: Storage) -> None:
         self._tenants, self._ledger, self._coordinator = tenants, ledger, coordinator
+        self.storage = storage
 
     async def check_tokens(self, tenant: str) -> None:
         """Raises Rejected once the day's tokens are used up."""

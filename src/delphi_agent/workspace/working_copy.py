@@ -1,18 +1,24 @@
 """One run's working copy of a workspace."""
 
 import asyncio
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from delphi_agent.capacity.file_work import in_thread
 from delphi_agent.errors import DelphiError, TooLarge
 from delphi_agent.tasks import uninterrupted
-from delphi_agent.workspace.cache import Directories, Directory, Trees
-from delphi_agent.workspace.capture import capture
+from delphi_agent.workspace.capture import Known, capture
+from delphi_agent.workspace.directories import Directories, Directory, disk_bytes
+from delphi_agent.workspace.packs import Room
 from delphi_agent.workspace.restore import restore
-from delphi_agent.workspace.tree import Snapshot
+from delphi_agent.workspace.tree import Snapshot, Tree
+from delphi_agent.workspace.trees import Trees, memory_of
+
+DISK_WAIT_SECONDS = 30
+
+# Opened for each snapshot. It gives the check on the bytes that the snapshot may store.
+OpenRoom = Callable[[], AbstractAsyncContextManager[Room | None]]
 
 
 class SnapshotError(Exception):
@@ -20,7 +26,7 @@ class SnapshotError(Exception):
 
 
 class WorkspaceFull(SnapshotError):
-    """The files are over the limit, and nothing was stored. `revert` lets the session go on."""
+    """The files are over a limit, and nothing was stored. `revert` lets the session go on."""
 
 
 class Workspace:
@@ -33,6 +39,7 @@ class Workspace:
         key: str,
         snapshot: str | None,
         limit: int,
+        open_room: OpenRoom = nullcontext,
         is_scratch: bool = False,
     ) -> None:
         self.lock = asyncio.Lock()  # the runtime holds it from a changing call's start to its commit
@@ -40,6 +47,8 @@ class Workspace:
         self.owner = directories.owner
         self.disk = directories.disk
         self.disk_share = self.disk.share()  # what the directory takes
+        self._memory_share = trees.memory.share()  # what is known of the directory
+        self._open_room = open_room
         self._trees = trees
         self._directories = directories
         self._key = key
@@ -72,15 +81,22 @@ class Workspace:
             directory = self._directory
             if not directory or not self._restored or self.is_scratch:
                 return Snapshot(self._snapshot, [])
-            if self._snapshot is None and _is_empty(directory.path):
-                return Snapshot(None, [])
             self._measured = False
             packs = self._trees.packs(self._key)
             with _translated("stored"):
-                directory.known, snapshot = await in_thread(
-                    lambda: capture(directory.path, directory.known, packs, self.limit, in_use)
-                )
+                if directory.known.tree.id != self._snapshot:
+                    directory.known = Known(await self._load_tree(), {})
+                async with self._open_room() as room:
+                    directory.known, snapshot = await in_thread(
+                        lambda: capture(directory.path, directory.known, packs, self.limit, in_use, room)
+                    )
             self._snapshot, self._measured = snapshot.id, True
+            tree = directory.known.tree
+            self.disk_share.resize(disk_bytes(tree))
+            if not self._memory_share.try_resize(memory_of(tree)):
+                # The run has made more files than it may remember. Its next snapshot waits for the memory.
+                directory.known, self._measured = Known(Tree(), {}), False
+                self._memory_share.release()
             return snapshot
 
     async def revert(self) -> None:
@@ -91,7 +107,9 @@ class Workspace:
 
     def scratch_copy(self) -> "Workspace":
         """A copy of the last snapshot, made on first use. It is never stored, and is removed on close."""
-        return Workspace(self._trees, self._directories, self._key, self._snapshot, self.limit, True)
+        return Workspace(
+            self._trees, self._directories, self._key, self._snapshot, self.limit, is_scratch=True
+        )
 
     async def close(self) -> None:
         """Gives the directory back to the cache. Nothing may still be writing to it."""
@@ -104,6 +122,8 @@ class Workspace:
     async def _release(self) -> None:
         async with self._busy:
             directory, self._directory = self._directory, None
+            self._memory_share.release()
+            self.disk_share.release()
             if not directory:
                 return
             if self._snapshot and self._restored and self._measured and not self.is_scratch:
@@ -120,23 +140,35 @@ class Workspace:
             if not self._directory and not self.is_scratch:
                 self._directory = self._directories.take(self._key)
             is_new = not self._directory
-            directory = self._directory = self._directory or self._directories.create()
-            if self._snapshot or not is_new:
-                tree = directory.known.tree
-                if tree.id != self._snapshot:
-                    tree = await self._trees.get(self._key, self._snapshot)
-                packs = self._trees.packs(self._key)
-                directory.known = await in_thread(
-                    lambda: restore(directory.path, directory.known, tree, packs, self.owner)
-                )
+            directory = self._directory = self._directory or self._directories.new()
+            if is_new and not self._snapshot:
+                await in_thread(lambda: self._directories.create(directory))
+            else:
+                await self._fill(directory)
         self._restored = self._measured = True
         return directory.path
 
+    async def _fill(self, directory: Directory) -> None:
+        tree = directory.known.tree
+        there = disk_bytes(tree)
+        if tree.id != self._snapshot or not self._memory_share.try_resize(memory_of(tree)):
+            tree = await self._load_tree()
+        packs, missing = self._trees.packs(self._key), max(0, disk_bytes(tree) - there)
 
-def _is_empty(path: Path) -> bool:
-    with suppress(OSError), os.scandir(path) as listing:
-        return next(listing, None) is None
-    return False
+        def fill() -> Known:
+            self._directories.create(directory)
+            known = restore(directory.path, directory.known, tree, packs, self.owner)
+            self.disk.measure()
+            return known
+
+        if missing > self.disk_share.room:
+            await self._directories.make_room(missing)
+        with await self.disk.promise(missing, DISK_WAIT_SECONDS) if missing else nullcontext():
+            directory.known = await in_thread(fill)
+            self.disk_share.resize(disk_bytes(tree))
+
+    async def _load_tree(self) -> Tree:
+        return await self._trees.hold(self._key, self._snapshot, self._memory_share, timeout=None)
 
 
 @contextmanager

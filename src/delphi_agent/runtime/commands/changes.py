@@ -18,10 +18,12 @@ from delphi_agent.store.records import Entry, RunInput
 from delphi_agent.tenancy.identity import Caller
 from delphi_agent.tenancy.ledger import Ledger
 from delphi_agent.tenancy.names import check_namespace
+from delphi_agent.tenancy.storage import Storage
 from delphi_agent.tenancy.tenants import Tenants
 from delphi_agent.workspace.tree import Snapshot
 
-# Makes a new snapshot, given the session's key, its present snapshot, and the workspace limit in bytes.
+# Makes a new snapshot, given the session's key, its present snapshot, the workspace limit in bytes, and the
+# check on the bytes that it may store.
 FileChange = Callable[[str, str | None, int], Awaitable[Snapshot]]
 
 
@@ -33,11 +35,13 @@ class Changes:
     sessions: Sessions
     locks: Locks
     ledger: Ledger
+    storage: Storage
 
     async def create(self, caller: Caller, request: NewSession) -> SessionView:
         check_namespace(caller.tenant, request.namespace)
         options, tenant = options_of(request), await self.tenants.get(caller.tenant)
         tenant.agent_for(options).check_overrides(RunInput(options=options))
+        await self.storage.check(caller.tenant)
 
         def make_ready(update: Update) -> None:
             update.session.options, update.session.state = options, "ready"
@@ -72,7 +76,8 @@ class Changes:
             if lease.session.state == "creating":
                 await self._join_project(lease, project)
             try:
-                snapshot = await change(lease.session.key, lease.session.snapshot, limit)
+                async with self.storage.room(lease.session):
+                    snapshot = await change(lease.session.key, lease.session.snapshot, limit)
             except (BadRequest, Conflict, NotFound, TooLarge) as error:
                 self.ledger.note_refusal(caller, session_id, error.code.upper(), change=action)
                 raise

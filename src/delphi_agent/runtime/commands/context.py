@@ -10,6 +10,7 @@ from delphi_agent.protocol.requests import ChatRequest
 from delphi_agent.runtime.events import frames
 from delphi_agent.runtime.events.readers import Follower, Readers
 from delphi_agent.runtime.events.streams import DirectStream, Stream
+from delphi_agent.runtime.sessions.repository import Sessions
 from delphi_agent.runtime.sessions.update import Update
 from delphi_agent.store.records import RunInput, Session
 from delphi_agent.tenancy.identity import Caller
@@ -45,6 +46,7 @@ class CommandContext:
     async def check_quota(self, quotas: Quotas) -> None:
         """However many attempts the request takes, it counts once against the rate limit."""
         await quotas.check_tokens(self.caller.tenant)
+        await quotas.storage.check(self.caller.tenant)
         if not self._counted:
             self._counted = True
             await quotas.count_request(self.caller.tenant)
@@ -61,6 +63,14 @@ class CommandContext:
     def earlier_outcome(self, session: Session) -> Outcome | None:
         """Set if this is a repeat of a command that took effect."""
         return session.idempotent_replies.get(self.id)
+
+    async def earlier_answer(self, sessions: Sessions) -> Stream | None:
+        """Answers a repeat without taking the lock, since the session may be busy by now."""
+        if self.first_sent_at:
+            session = await sessions.find(self.caller, self.session_id)
+            if outcome := self.earlier_outcome(session):
+                return self.answer(session, outcome)
+        return None
 
     def answer(self, session: Session, outcome: Outcome) -> Stream:
         if "cursor" in outcome:

@@ -17,6 +17,7 @@ from delphi_agent.runtime.sessions.lease import Leases
 from delphi_agent.runtime.sessions.repository import Sessions
 from delphi_agent.runtime.sessions.update import Update
 from delphi_agent.store.records import Session
+from delphi_agent.tenancy.storage import Storage
 
 
 def add_steer(context: CommandContext, update: Update, message: UserMessage) -> Outcome:
@@ -34,6 +35,7 @@ class Control:
     leases: Leases
     scheduler: Scheduler
     inputs: RunInputs
+    storage: Storage
 
     async def abort(self, context: CommandContext) -> Stream:
         args = context.request.command_args
@@ -64,6 +66,7 @@ class Control:
         session = await self._find(context)
         if earlier := context.earlier_outcome(session):
             return context.answer(session, earlier)
+        await self.storage.check(session.tenant)
         message = (await self.inputs.prepare(context, session)).message
         assert message
         return context.answer(

@@ -17,6 +17,7 @@ from delphi_agent.runtime.scheduling.locks import Locks
 from delphi_agent.runtime.sessions import transitions
 from delphi_agent.runtime.sessions.entries import find_entry
 from delphi_agent.runtime.sessions.lease import SessionLease
+from delphi_agent.runtime.sessions.pruning import files_at
 from delphi_agent.runtime.sessions.repository import Sessions
 from delphi_agent.runtime.sessions.update import Update
 from delphi_agent.store.base import Store
@@ -24,7 +25,6 @@ from delphi_agent.store.records import Entry, Session
 from delphi_agent.tasks import Background
 from delphi_agent.tenancy.agents import ResolvedAgent
 from delphi_agent.tenancy.quotas import Quotas
-from delphi_agent.workspace.workspaces import Workspaces
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,6 @@ class History:
 
     node_id: str
     store: Store
-    workspaces: Workspaces
     sessions: Sessions
     locks: Locks
     quotas: Quotas
@@ -41,7 +40,7 @@ class History:
     background: Background
 
     async def compact(self, context: CommandContext) -> Stream:
-        if earlier := await self._earlier_answer(context):
+        if earlier := await context.earlier_answer(self.sessions):
             return earlier
         async with AsyncExitStack() as held:
             lease = await held.enter_async_context(self.locks.hold(context.caller, context.session_id))
@@ -82,13 +81,14 @@ class History:
         return {"applied": True, "entryId": entry_id}
 
     async def navigate(self, context: CommandContext) -> Stream:
-        if earlier := await self._earlier_answer(context):
+        if earlier := await context.earlier_answer(self.sessions):
             return earlier
         async with self.locks.hold(context.caller, context.session_id) as lease:
             if outcome := context.earlier_outcome(lease.session):
                 return context.answer(lease.session, outcome)
             target = await self._target(context, lease.session)
             assert target
+            target.snapshot = files_at(lease.session, target)
             outcome = {"applied": True, "headEntryId": target.id}
 
             def move(update: Update) -> None:
@@ -104,17 +104,18 @@ class History:
         return context.answer(lease.session, outcome)
 
     async def fork(self, context: CommandContext) -> Stream:
-        if earlier := await self._earlier_answer(context):
+        if earlier := await context.earlier_answer(self.sessions):
             return earlier
         fork_id = context.id_for("session")
         async with self.locks.hold(context.caller, context.session_id) as source:
             if outcome := context.earlier_outcome(source.session):
                 return context.answer(source.session, outcome)
             target = await self._target(context, source.session)
+            await self.quotas.storage.check(context.caller.tenant)
             async with self.locks.hold(context.caller, fork_id, create=True) as fork:
                 if fork.session.state == "creating":  # otherwise an earlier try of this request has made it
                     await copy_path(
-                        self.store, self.workspaces, source.session, target, fork, context.request.name
+                        self.store, self.sessions, source.session, target, fork, context.request.name
                     )
             outcome = {"applied": True, "forkSessionId": fork_id, "headEntryId": fork.session.head}
 
@@ -124,14 +125,6 @@ class History:
 
             await source.commit(finish)
         return context.answer(source.session, outcome)
-
-    async def _earlier_answer(self, context: CommandContext) -> Stream | None:
-        """Answers a repeat without taking the lock, since the session may be busy by now."""
-        if context.first_sent_at:
-            session = await self.sessions.find(context.caller, context.session_id)
-            if outcome := context.earlier_outcome(session):
-                return context.answer(session, outcome)
-        return None
 
     async def _target(self, context: CommandContext, session: Session) -> Entry | None:
         entry_id = context.request.command_args.entry_id or session.head

@@ -43,6 +43,7 @@ class QueueModes:
             return await self._drop(context, session)
         # During an upload or a compaction there is no run to steer, so the prompt is queued as one.
         if mode == "STEER" and input.message and session.busy:
+            await self.quotas.storage.check(session.tenant)
             update = Update(session)
             outcome = add_steer(context, update, input.message)
             context.remember(session, outcome)

@@ -71,8 +71,16 @@ class RunAgents:
         self._factory, self._lease, self._setup, self._progress = factory, lease, setup, progress
         self._instructions = ""
         max_tokens = setup.agent.settings.limits.max_tokens
-        self._meter = Meter(factory.quotas, factory.ledger, setup.caller, progress, max_tokens)
-        self.environment = factory.setups.environment(setup, lease.session)
+        at_start = lease.session.text_bytes
+        self._meter = Meter(
+            factory.quotas,
+            factory.ledger,
+            setup.caller,
+            progress,
+            max_tokens,
+            lambda: lease.session.text_bytes - at_start,
+        )
+        self.environment = factory.setups.environment(setup, lease)
         # With a reference cycle, ended runs would pile up until the garbage collector stalls every stream.
         run_subagent = partial(RunAgents._run_subagent, weakref.proxy(self))
         self.subagents = RunSubagents(lease, setup.tenant, factory.slots, factory.store, run_subagent)

@@ -13,11 +13,13 @@ from delphi_agent.errors import BadRequest, NotFound
 from delphi_agent.llm.provider import Provider
 from delphi_agent.runtime.run.registry import ToolRegistry
 from delphi_agent.runtime.sessions.blobs import whole_options
+from delphi_agent.runtime.sessions.lease import SessionLease
 from delphi_agent.sandbox.base import Backend, Limits
 from delphi_agent.store.base import Store
 from delphi_agent.store.records import RunInput, Session
 from delphi_agent.tenancy.agents import ResolvedAgent
 from delphi_agent.tenancy.identity import Caller
+from delphi_agent.tenancy.storage import Storage
 from delphi_agent.tenancy.tenants import TenantConfig, Tenants
 from delphi_agent.tools.environment import Environment
 from delphi_agent.tools.policy import Policy
@@ -84,6 +86,7 @@ class RunSetups:
     tenants: Tenants
     registry: ToolRegistry
     workspaces: Workspaces
+    storage: Storage
     provider: Provider
     sandbox: Backend | None
     strict_orchestrator: bool
@@ -105,9 +108,10 @@ class RunSetups:
             self.strict_orchestrator,
         )
 
-    def environment(self, setup: RunSetup, session: Session) -> Environment:
-        limit = setup.tenant.quota.workspace_limit
-        return setup.environment_on(self.workspaces.checkout(session.key, session.snapshot, limit))
+    def environment(self, setup: RunSetup, lease: SessionLease) -> Environment:
+        key, snapshot, limit = lease.session.key, lease.session.snapshot, setup.tenant.quota.workspace_limit
+        workspace = self.workspaces.checkout(key, snapshot, limit, lambda: self.storage.room(lease.session))
+        return setup.environment_on(workspace)
 
     async def instructions(self, setup: RunSetup, session: Session) -> str:
         """The text of AGENTS.md. It is read from the snapshot, so that no files are restored for it."""

@@ -10,6 +10,7 @@ from delphi_agent.runtime.sessions.branches import Branches
 from delphi_agent.runtime.sessions.lease import Leases, SessionLease
 from delphi_agent.store.base import Store
 from delphi_agent.store.records import RECEIPT_LIFE_MS, Session, Tombstone, lease_name
+from delphi_agent.tenancy.storage import Storage
 from delphi_agent.workspace.workspaces import Workspaces
 
 
@@ -24,6 +25,7 @@ class Deletions:
     readers: Readers
     leases: Leases
     outbox: Outbox
+    storage: Storage
 
     async def purge(self, session: Session) -> bool:
         """False if somebody else holds the session."""
@@ -36,14 +38,15 @@ class Deletions:
 
     async def purge_held(self, session: Session) -> None:
         """For the holder of the session's lease."""
+        await self.workspaces.delete(session.key)  # first, since on a full disk the rest needs the space
         if session.state == "deleted":
             key, deleted_at = digest(session.lease_name), session.updated_at
             tombstone = Tombstone(key=key, deleted_at=deleted_at, expires_at=deleted_at + RECEIPT_LIFE_MS)
             await self.store.put_tombstone(tombstone)
         self.branches.forget(session.key)
         await self.coordinator.drop(session.key)
-        await self.workspaces.delete(session.key)
         await self.store.purge(session)
+        self.storage.recount(session.tenant)
         self.readers.look_again(session.key)
 
     async def deleted_since(self, tenant: str, session_id: str, time: int) -> bool:

@@ -14,6 +14,7 @@ from delphi_agent.runtime.events import frames
 from delphi_agent.runtime.events.readers import Follower, Readers
 from delphi_agent.runtime.sessions.blobs import STEER_PREVIEW
 from delphi_agent.runtime.sessions.entries import find_entry, size_of, walk
+from delphi_agent.runtime.sessions.pruning import files_at
 from delphi_agent.runtime.sessions.repository import Sessions
 from delphi_agent.runtime.sessions.views import entry_view, run_view, session_view
 from delphi_agent.store.base import Store
@@ -102,7 +103,7 @@ class Queries:
         """The session's key, and its snapshot now or at an entry."""
         session = await self._sessions.find(caller, session_id)
         if entry_id:
-            return session.key, (await find_entry(self._store, session, entry_id)).snapshot
+            return session.key, files_at(session, await find_entry(self._store, session, entry_id))
         return session.key, session.snapshot
 
     async def runs(self, caller: Caller, session_id: str, cursor: str | None, limit: int) -> Page[RunView]:

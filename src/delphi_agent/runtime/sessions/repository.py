@@ -1,9 +1,11 @@
 """Finding, making and changing sessions."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 from delphi_agent.data import new_id, now_ms
-from delphi_agent.errors import NotFound
+from delphi_agent.errors import NotFound, Unavailable
 from delphi_agent.protocol.requests import check_session_id
 from delphi_agent.runtime.sessions import transitions
 from delphi_agent.runtime.sessions.blobs import complete_steers, move_long_texts
@@ -13,6 +15,7 @@ from delphi_agent.store.records import Session
 from delphi_agent.telemetry import metrics
 from delphi_agent.tenancy.identity import Caller
 from delphi_agent.tenancy.ledger import Ledger
+from delphi_agent.tenancy.storage import Storage
 from delphi_agent.tenancy.tenants import Tenants
 from delphi_agent.workspace.workspaces import Workspaces
 
@@ -36,14 +39,18 @@ def new_session(caller: Caller, session_id: str, project_key: str | None = None)
         project_key=project_key,
         created_at=now,
         updated_at=now,
+        file_bytes=0,
     )
 
 
 class Sessions:
     """The only way in which the runtime writes a session."""
 
-    def __init__(self, store: Store, ledger: Ledger, tenants: Tenants, workspaces: Workspaces) -> None:
+    def __init__(
+        self, store: Store, ledger: Ledger, tenants: Tenants, workspaces: Workspaces, storage: Storage
+    ) -> None:
         self._store, self._ledger, self._tenants, self._workspaces = store, ledger, tenants, workspaces
+        self._storage = storage
 
     async def load(self, tenant: str, session_id: str) -> Session | None:
         """The session in whatever state it is, and whoever it belongs to."""
@@ -94,8 +101,10 @@ class Sessions:
             audit_if_stored=update.audit_rows,
             blobs=move_long_texts(update.session),
         )
+        text_bytes = update.session.text_bytes
         if not await self._ledger.commit(write, update.request_by):
             return False
+        self._storage.count(update.session.tenant, update.session.text_bytes - text_bytes)
         for run in ended:
             metrics.RUNS.labels(run.status).inc()
         return True
@@ -107,11 +116,22 @@ class Sessions:
         if source := await self._store.latest_in_project(
             session.tenant, session.user_id, session.project_key
         ):
-            if snapshot := source.last_changed_snapshot:
-                await self._workspaces.copy(source.key, session.key, [snapshot])
-            transitions.copy_files(session, snapshot, source.files_changed_at)
+            snapshot = source.last_changed_snapshot
+            copied = await self.copy_snapshots(source, session, [snapshot]) if snapshot else 0
+            transitions.copy_files(session, snapshot, source.files_changed_at, copied)
+
+    async def copy_snapshots(self, source: Session, new: Session, snapshots: Iterable[str]) -> int:
+        """Gives a new session its own copy of them, and returns their bytes. Raises StorageFull."""
+        try:
+            async with self._storage.room(new) as room:
+                return await self._workspaces.copy(source.key, new.key, snapshots, room)
+        except Unavailable:  # the source may have been pruned or deleted halfway
+            with suppress(Unavailable):
+                await self._workspaces.delete(new.key)
+            raise
 
     async def drop_inherited_files(self, session: Session) -> None:
         """For a new session that was not stored after all."""
         if session.snapshot:
             await self._workspaces.delete(session.key)
+            self._storage.recount(session.tenant)

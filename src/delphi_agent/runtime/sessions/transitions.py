@@ -127,16 +127,19 @@ def note_subagent(run: RunState, subagent: SubagentState) -> None:
 
 def change_files(session: Session, snapshot: Snapshot, now: int) -> None:
     session.snapshot = snapshot.id
+    if session.file_bytes is not None:
+        session.file_bytes += snapshot.stored
     if snapshot.edited:
         now = max(now, (session.files_changed_at or 0) + 1)  # another node's clock may be ahead
         session.last_changed_snapshot = snapshot.id
         session.files_changed_at = session.snapshot_changed_at = now
 
 
-def copy_files(session: Session, snapshot: str | None, changed_at: int | None) -> None:
+def copy_files(session: Session, snapshot: str | None, changed_at: int | None, size: int) -> None:
     """Gives a new session another's files. They keep their age, since copying them is no edit."""
     session.snapshot = session.last_changed_snapshot = snapshot
     session.files_changed_at = session.snapshot_changed_at = changed_at
+    session.file_bytes = size
 
 
 def move_head(session: Session, target: Entry, now: int) -> None:
