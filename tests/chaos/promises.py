@@ -21,7 +21,7 @@ def violations(talk, stored, served, outside, history):
     yield from nothing_acknowledged_is_lost(talk, stored)
     yield from refusals_have_a_cause(talk.refusals, history)
     yield from effects_show_once(talk, stored, outside, history)
-    yield from stored_in_order(talk.accepted, stored.entries)
+    yield from stored_in_order(talk.accepted, stored.entries, started_while_held(stored))
     yield from sent_as_stored(stored, served)
     yield from usage_adds_up(stored, served)
     yield from (f"the watcher: {violation}" for violation in watcher_misses_nothing(talk.watched, stored))
@@ -64,15 +64,30 @@ def nothing_acknowledged_is_lost(talk, stored):
             yield f"a user's message is stored {texts[text]} times: {text[-60:]}"
 
 
-def stored_in_order(accepted, entries):
-    """An INTERRUPT may pass a FOLLOWUP, and a steer that an earlier run took may pass a queued prompt."""
+def started_while_held(stored):
+    """A failed snapshot holds the queue until a caller starts a run. These are the ids of such runs."""
+    runs = {run["id"]: run for run in stored.runs}
+    order = [runs[run_id] for run_id, _ in groupby(entry["runId"] for entry in stored.entries)]
+    return {
+        run["id"]
+        for before, run in pairwise(order)
+        if before["failureType"] == "WORKSPACE_SNAPSHOT_FAILED" and run["createdAt"] >= before["endedAt"]
+    }
+
+
+def stored_in_order(accepted, entries, while_held=()):
+    """An INTERRUPT may pass a FOLLOWUP.
+
+    A queued prompt may also be passed by a steer that an earlier run took, and by a run that ends a hold.
+    """
     said = {entry["text"]: (place, entry) for place, entry in enumerate(entries) if entry["role"] == "user"}
     for older, newer in combinations([each for each in accepted if each.text in said], 2):
         (older_place, older_entry), (newer_place, newer_entry) = said[older.text], said[newer.text]
         queued = older.mode in ("FOLLOWUP", "INTERRUPT")
         taken = newer.mode == "STEER" and newer_entry["runId"] != older_entry["runId"]
         jumped = (older.mode, newer.mode) == ("FOLLOWUP", "INTERRUPT")
-        if newer_place < older_place and not (jumped or (queued and taken)):
+        ends_hold = newer.mode != "STEER" and newer_entry["runId"] in while_held
+        if newer_place < older_place and not (jumped or (queued and (taken or ends_hold))):
             yield (
                 f"{newer.mode} {newer_entry['id']} is stored before the older "
                 f"{older.mode} {older_entry['id']}"

@@ -7,8 +7,16 @@ from tests.chaos.trial import run_trial
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounting a disk needs root")
 @pytest.mark.timeout(400)
-def test_the_promises_hold_through_a_short_trial(tmp_path):
-    figures, violations = run_trial(tmp_path, runs=60, fault_count=4, store_fault_count=4, seed=1, clients=6)
+@pytest.mark.parametrize("backends", ["sqlite", "mongodb-and-s3"])
+def test_the_promises_hold_through_a_short_trial(tmp_path, backends, request):
+    services = (
+        {}
+        if backends == "sqlite"
+        else {name: request.getfixturevalue(name) for name in ("mongodb_uri", "s3")}
+    )
+    figures, violations = run_trial(
+        tmp_path, runs=60, fault_count=4, store_fault_count=4, seed=1, clients=6, **services
+    )
     assert violations == []
     assert figures["runs: COMPLETED"] >= 40
     assert sum(name.startswith("faults:") for name in figures) == 7

@@ -48,6 +48,22 @@ def test_the_stored_order(modes, stored, allowed):
 
 
 @pytest.mark.parametrize(
+    ("failure", "sent_at", "allowed"),
+    [("WORKSPACE_SNAPSHOT_FAILED", "6", True), ("WORKSPACE_SNAPSHOT_FAILED", "4", False), (None, "6", False)],
+)
+def test_only_a_run_that_ends_a_hold_passes_the_queue(failure, sent_at, allowed):
+    accepted = [SimpleNamespace(text=text, mode="FOLLOWUP") for text in "abc"]
+    runs = [
+        {"id": "1", "failureType": failure, "createdAt": "1", "endedAt": "5"},
+        {"id": "2", "failureType": None, "createdAt": "2", "endedAt": "9"},
+        {"id": "3", "failureType": None, "createdAt": sent_at, "endedAt": "8"},
+    ]
+    stored = SimpleNamespace(entries=user_entries("a:1 c:3 b:2"), runs=runs)
+    found = promises.stored_in_order(accepted, stored.entries, promises.started_while_held(stored))
+    assert (list(found) == []) is allowed
+
+
+@pytest.mark.parametrize(
     ("requests", "allowed"), [("a abc", True), ("a acb abc", False), ("ac abc", False), ("a ab", False)]
 )
 def test_the_order_that_the_model_gets(requests, allowed):
