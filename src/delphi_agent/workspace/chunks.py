@@ -30,21 +30,23 @@ def cut(blocks: Blocks, earlier: Sequence[Chunk]) -> Iterator[Chunk | tuple[int,
 
     So an unchanged file keeps its chunks, even if format 1 cut it in other places.
     """
-    start, pending, matched = 0, b"", 0
+    start, pending, matched = 0, bytearray(), 0
     for position, data in chain(blocks, [(-1, b"")]):
         at_end = position != start + len(pending)  # of the file, or of the data before a hole
-        rest = memoryview(pending)
-        # Until the end, keep enough in hand for the longest chunk of either format.
-        while len(rest) > (0 if at_end else BLOCK):
-            checkpoint()
-            if matched < len(earlier) and _comes_next(earlier, matched, start, rest):
-                yield earlier[matched]
-                length, matched = earlier[matched].length, matched + 1
-            else:
-                length, earlier = _first_cut(rest), ()
-                yield start, rest[:length]
-            start, rest = start + length, rest[length:]
-        start, pending = (position, data) if at_end else (start, b"".join((rest, data)))
+        if at_end or len(pending) > 3 * BLOCK:
+            rest = memoryview(pending)
+            # Until the end, keep enough in hand for the longest chunk of either format.
+            while len(rest) > (0 if at_end else BLOCK):
+                checkpoint()
+                if matched < len(earlier) and _comes_next(earlier, matched, start, rest):
+                    yield earlier[matched]
+                    length, matched = earlier[matched].length, matched + 1
+                else:
+                    length, earlier = _first_cut(rest), ()
+                    yield start, rest[:length]
+                start, rest = start + length, rest[length:]
+            start, pending = position if at_end else start, bytearray(rest)
+        pending += data
 
 
 def _comes_next(chunks: Sequence[Chunk], index: int, position: int, data: memoryview) -> bool:

@@ -17,13 +17,18 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _GONE = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENXIO, errno.EINVAL}
 
 
-@contextmanager
-def unless_gone() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _GONE:
-            raise
+class _UnlessGone:
+    """A class, since it is entered once for each file, and a generator costs several times as much."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        return isinstance(error, OSError) and error.errno in _GONE
+
+
+def unless_gone() -> _UnlessGone:
+    return _UnlessGone()
 
 
 class Cursor:
@@ -49,6 +54,8 @@ class Cursor:
 
     def enter(self, folder: str) -> None:
         checkpoint()
+        if folder == self._path:
+            return
         while self._path and not f"{folder}/".startswith(f"{self._path}/"):
             self._path = parent(self._path)
             with unless_gone():

@@ -23,6 +23,8 @@ def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 def paced(items: Iterable[T]) -> Iterator[T]:
     """The same items, for a loop that spends a few microseconds on each."""
+    if isinstance(items, tuple) and len(items) < 10:  # as the chunks of most files are
+        return iter(items)
     return chain.from_iterable(batches(items, 500))
 
 

@@ -43,6 +43,7 @@ from delphi_agent.workspace.paced import batches, paced, paced_sorted
 from delphi_agent.workspace.reader import ChunkReader
 from delphi_agent.workspace.repack import plan_repack
 from delphi_agent.workspace.tree import (
+    PAGE,
     Chunk,
     Entries,
     FileEntry,
@@ -173,7 +174,11 @@ class SnapshotWriter:
                 self._packs.objects.delete(self._packs.folder, self._written)
 
     def add_file(self, blocks: Blocks, check: SizeCheck, path: str = "", size: int = 0) -> tuple[Chunk, ...]:
-        """Stores the chunks that are new. `path` and `size` help to find the file's version in the base."""
+        """Stores the chunks that are new. `path` and `size`, if known, help to find the file in the base."""
+        if 0 < size <= PAGE:  # most files, and too small to have a cut or a hole inside
+            data = b"".join([data for _, data in blocks])
+            check.add_bytes(len(data))
+            return (self._add_chunk(0, data),) if data else ()
         chunks, end = [], 0
         for piece in cut(blocks, self._earlier(path, size)):
             chunk = piece if isinstance(piece, Chunk) else self._add_chunk(*piece)
@@ -222,7 +227,7 @@ class SnapshotWriter:
             self._by_size = {e.size: e for e in paced(self._base.entries.values()) if e.size > MIN_CHUNK}
         return self._by_size[size].chunks if size in self._by_size else ()
 
-    def _add_chunk(self, position: int, data: memoryview) -> Chunk:
+    def _add_chunk(self, position: int, data: bytes | memoryview) -> Chunk:
         if self._by_digest is None:
             self._by_digest = _by_digest(self._base.entries)
         digest = digest_of(data)
@@ -299,8 +304,7 @@ def _using(chunks: dict[str, Chunk], entries: Entries) -> Entries:
     """The same entries, with their data taken from `chunks`."""
 
     def moved(entry: FileEntry) -> FileEntry:
-        old = paced(entry.chunks) if len(entry.chunks) > 1 else entry.chunks
-        new = tuple(chunks[chunk.digest].at(chunk.position) for chunk in old)
+        new = tuple(chunks[chunk.digest].at(chunk.position) for chunk in paced(entry.chunks))
         return entry if new == entry.chunks else entry._replace(chunks=new)
 
     return {path: moved(entry) for path, entry in paced(entries.items())}

@@ -15,6 +15,7 @@ from delphi_agent.workspace.packs import Packs
 from delphi_agent.workspace.tree import Entries, FileEntry, Tree, parent
 
 FileOwner = tuple[int, int] | None  # the uid and gid that the sandbox needs, if not the server's
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def restore(root: Path, known: Known, tree: Tree, packs: Packs, owner: FileOwner) -> Known:
@@ -93,18 +94,23 @@ def _create(cursor: Cursor, path: str, entry: FileEntry) -> None:
         os.mkdir(name, 0o700, dir_fd=cursor.fd)
     elif entry.kind == "link":
         os.symlink(entry.target, name, dir_fd=cursor.fd)
-    elif entry.kind == "file":
-        with cursor.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+    elif entry.kind == "file" and not _is_one_chunk(entry):
+        with cursor.open(path, _CREATE) as fd:
             os.ftruncate(fd, entry.size)
 
 
+def _is_one_chunk(entry: FileEntry) -> bool:
+    """Most files are, and `_fill` creates those, which saves opening them twice."""
+    return len(entry.chunks) == 1 and entry.chunks[0].length == entry.size
+
+
 def _fill(cursor: Cursor, new: Entries, packs: Packs) -> None:
-    """Writes the blocks in the order that they are stored, so that each pack is read once."""
+    """Writes the chunks in the order that they are stored, so that each pack is read once."""
     unordered = ((path, chunk) for path, entry in paced(new.items()) for chunk in entry.chunks)
     pieces = paced_sorted(unordered, lambda piece: piece[1].place())
     data = packs.read(chunk for _, chunk in pieces)
     for path, run in groupby(pieces, lambda piece: piece[0]):
-        with cursor.open(path, os.O_WRONLY) as fd:
+        with cursor.open(path, _CREATE if _is_one_chunk(new[path]) else os.O_WRONLY) as fd:
             for _, chunk in run:
                 block, written = next(data), 0
                 while written < len(block):

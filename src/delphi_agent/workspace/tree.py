@@ -168,16 +168,16 @@ class SizeCheck:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._size = self._paths = self._text = self._holes = 0
+        self.size = self._paths = self._text = self._holes = 0
 
     def add_bytes(self, size: int) -> None:
-        self._size += size
-        if self._size > self._limit:
+        self.size += size
+        if self.size > self._limit:
             raise TooLarge(f"The workspace would pass its limit of {self._limit:,} bytes")
 
     def add_file(self, entry: FileEntry) -> None:
         end = 0
-        for chunk in paced(entry.chunks) if len(entry.chunks) > 1 else entry.chunks:
+        for chunk in paced(entry.chunks):
             self.add_chunk(chunk, end)
             end = chunk.position + chunk.length
 
