@@ -29,6 +29,7 @@ from delphi_agent.workspace.tree import (
     clean,
     safe_mode,
     shown,
+    untracked_entry,
 )
 
 # Past these, a common file system could not restore what the archive describes.
@@ -166,7 +167,7 @@ def _read_members(tar: TarReader, writer: SnapshotWriter, check: SizeCheck) -> E
             if names[entry.target] > MAX_HARD_LINKS:
                 raise TooLarge(f"A file in the archive has over {MAX_HARD_LINKS:,} hard links")
         add_folders(entries, path, check)
-        entries[path] = entry
+        entries[path] = untracked_entry(entry)
     return entries
 
 

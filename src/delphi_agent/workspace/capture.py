@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from delphi_agent.capacity.file_work import checkpoint
 from delphi_agent.workspace.cursor import READ, Cursor, unless_gone
-from delphi_agent.workspace.paced import paced, paced_sorted
+from delphi_agent.workspace.paced import paced, paced_sorted, untracked
 from delphi_agent.workspace.packs import Packs, Room, SnapshotWriter
 from delphi_agent.workspace.tree import (
     BLOCK,
@@ -22,6 +22,7 @@ from delphi_agent.workspace.tree import (
     Tree,
     join,
     safe_mode,
+    untracked_entry,
 )
 
 
@@ -41,7 +42,8 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, s: os.stat_result) -> "Stamp":
-        return cls(s.st_mode, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino, s.st_nlink, s.st_blocks)
+        stamp = cls(s.st_mode, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino, s.st_nlink, s.st_blocks)
+        return untracked(stamp)
 
 
 class Known(NamedTuple):
@@ -139,8 +141,8 @@ def capture(
                 entry = FileEntry("hardlink", target=first_names[stamp.inode])
             elif entry and entry.kind != "hardlink":
                 check.add_file(entry)
-            else:
-                entry = _read(cursor, path, stamp, writer, check)
+            elif entry := _read(cursor, path, stamp, writer, check):
+                untracked_entry(entry)
             if entry:
                 check.add_path(path, entry.target)
                 entries[path] = entry

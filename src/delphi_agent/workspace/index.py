@@ -11,6 +11,7 @@ from delphi_agent.capacity.file_work import checkpoint
 from delphi_agent.errors import NotFound, Unavailable
 from delphi_agent.workspace.chunks import damaged
 from delphi_agent.workspace.objects import Objects
+from delphi_agent.workspace.paced import untracked
 from delphi_agent.workspace.tree import Chunk, Entries, FileEntry
 
 FORMAT = 2
@@ -93,7 +94,7 @@ def _from_rows(rows: Iterator[list[Any]]) -> Iterator[Change]:
         head, chunks = row, []
         while (row := next(rows, None)) and isinstance(row[0], int):
             row[3] = intern(row[3])  # many chunks share a pack, and so can share its name
-            chunks.append(Chunk._make(row))
+            chunks.append(untracked(Chunk._make(row)))
         yield head[0], FileEntry._make((intern(head[1]), *head[2:], tuple(chunks))) if head[1:] else None
 
 
@@ -101,7 +102,7 @@ def _from_format_1(rows: Iterator[list[Any]]) -> Iterator[Change]:
     for path, row in rows:
         if row:
             chunks = tuple(
-                Chunk(at, size, digest, intern(pack), offset, size)
+                untracked(Chunk(at, size, digest, intern(pack), offset, size))
                 for at, size, digest, pack, offset in row[-1]
             )
             yield path, FileEntry._make((intern(row[0]), *row[1:-1], chunks))

@@ -39,7 +39,7 @@ from delphi_agent.errors import Unavailable
 from delphi_agent.workspace.chunks import MAX_CHUNK, MIN_CHUNK, Blocks, compress, cut, digest_of
 from delphi_agent.workspace.index import Index, Place, encode
 from delphi_agent.workspace.objects import PARALLEL_REQUESTS, Objects
-from delphi_agent.workspace.paced import batches, paced, paced_sorted
+from delphi_agent.workspace.paced import batches, paced, paced_sorted, untracked
 from delphi_agent.workspace.reader import ChunkReader
 from delphi_agent.workspace.repack import plan_repack
 from delphi_agent.workspace.tree import (
@@ -55,6 +55,7 @@ from delphi_agent.workspace.tree import (
     differences,
     is_edit,
     shown,
+    untracked_entry,
 )
 
 PACK_SIZE = 8 << 20
@@ -81,7 +82,7 @@ class Packs:
             for path, entry in (last if layer == snapshot else self._index(layer)).changes():
                 paths.append(path)
                 if entry:
-                    entries[path] = entry
+                    entries[path] = untracked_entry(entry)
                 else:
                     entries.pop(path, None)
             layers.append(Layer(layer, paths))
@@ -242,7 +243,7 @@ class SnapshotWriter:
             self._flush()
         chunk = Chunk(position, len(data), digest, self._name, len(self._buffer), len(stored))
         self._buffer += stored
-        return chunk
+        return untracked(chunk)
 
     def _start_pack(self) -> None:
         self._name, self._buffer = secrets.token_hex(8), bytearray()
@@ -305,7 +306,7 @@ def _using(chunks: dict[str, Chunk], entries: Entries) -> Entries:
 
     def moved(entry: FileEntry) -> FileEntry:
         new = tuple(chunks[chunk.digest].at(chunk.position) for chunk in paced(entry.chunks))
-        return entry if new == entry.chunks else entry._replace(chunks=new)
+        return entry if new == entry.chunks else untracked_entry(entry._replace(chunks=new))
 
     return {path: moved(entry) for path, entry in paced(entries.items())}
 

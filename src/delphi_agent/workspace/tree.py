@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from delphi_agent.data import Record, iso
 from delphi_agent.errors import BadRequest, NotFound, TooLarge
-from delphi_agent.workspace.paced import paced, paced_sorted
+from delphi_agent.workspace.paced import paced, paced_sorted, untracked
 
 BLOCK = 1 << 19  # files are read in blocks of this size, and no chunk of any format is longer
 PAGE = 4096  # the least that data between two holes takes on a disk
@@ -44,7 +44,7 @@ class Chunk(NamedTuple):
 
     def at(self, position: int) -> "Chunk":
         """The same data at another position, or in another file."""
-        return self if position == self.position else Chunk(position, *self[1:])
+        return self if position == self.position else untracked(Chunk(position, *self[1:]))
 
 
 class FileEntry(NamedTuple):
@@ -57,6 +57,11 @@ class FileEntry(NamedTuple):
 
 
 Entries = dict[str, FileEntry]
+
+
+def untracked_entry(entry: FileEntry) -> FileEntry:
+    untracked(entry.chunks)
+    return untracked(entry)
 
 
 class Layer(NamedTuple):
