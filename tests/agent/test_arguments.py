@@ -71,6 +71,7 @@ async def test_the_message_names_the_cause(arguments, cause):
         ('{"a": "b', "not valid JSON"),
         ("[1]", "not a JSON object"),
         ('{"a":' * 65 + "1" + "}" * 65, "64 deep"),
+        ('{"a": 1}', "limit of 100,000 JSON values"),
     ],
 )
 async def test_malformed_arguments_are_shown(raw, cause):

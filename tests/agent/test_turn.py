@@ -1,10 +1,12 @@
 """Getting one reply: retries, the fallback model, and making room."""
 
 import asyncio
+import threading
 
 import pytest
 
 from delphi_agent.agent.host import Host
+from delphi_agent.agent.repair import Repairer
 from delphi_agent.agent.turn import Agent, Stop, compact, next_reply
 from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import AssistantMessage, Text, Usage, UserMessage
@@ -181,3 +183,14 @@ async def test_an_abort_during_a_summary_stores_nothing():
     task.cancel()
     await asyncio.wait([task])
     assert (task.cancelled(), scene.events, len(scene.context.messages)) == (True, [], 27)
+
+
+async def test_a_very_long_history_is_prepared_off_the_loop(monkeypatch):
+    threads, repair = set(), Repairer.repair
+    monkeypatch.setattr(Repairer, "repair", lambda *args: threads.add(threading.get_ident()) or repair(*args))
+    scene = Scene("done")
+    for _ in range(2000):
+        scene.context.apply(UserMessage.of("x"))
+    assert await scene.reply() == "done"
+    assert len(scene.model.requests[0].messages) == 2001
+    assert threading.get_ident() not in threads

@@ -79,3 +79,10 @@ def test_whatever_is_fed_survives_storage(parts):
     message = reply.message(error="\ud83d!")
     assert AssistantMessage.model_validate_json(message.model_dump_json()) == message
     assert len({call.id for call in message.calls} - {""}) == len(parts)
+
+
+def test_a_replys_calls_share_a_limit_on_json_values():
+    reply = new_reply()
+    for arguments in [{"text": '\\",[{' * 100_000}, {"rows": [[]] * 30_000}, {"rows": [0] * 50_000}]:
+        reply.call("f", arguments)
+    assert [call.malformed is None for call in reply.message().calls] == [True, True, False]

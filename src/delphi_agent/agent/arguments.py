@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 import orjson
 
 from delphi_agent.agent.tools import Arguments, Tool, ToolError
-from delphi_agent.data import MAX_DEPTH, parse_json
 from delphi_agent.llm.messages import ToolCall
+from delphi_agent.llm.model_json import TOO_MANY_VALUES, PastLimit, parse_model_json
 from delphi_agent.schemas.checks import Checker
 
 _checkers: WeakKeyDictionary[Tool[Any], Checker] = WeakKeyDictionary()
@@ -36,9 +36,10 @@ async def validate(tool: Tool[Any], call: ToolCall) -> Arguments:
 
 def _explain_malformed(raw: str) -> str:
     try:
-        cause = (
-            f"nested more than {MAX_DEPTH} deep" if isinstance(parse_json(raw), dict) else "not a JSON object"
-        )
+        # An object that is fine by itself came after other calls had used up the reply's limit.
+        cause = TOO_MANY_VALUES if isinstance(parse_model_json(raw), dict) else "not a JSON object"
+    except PastLimit as error:
+        cause = str(error)
     except ValueError as error:
         cause = f"not valid JSON ({error})"
     shown = raw if len(raw) <= 1000 else f"{raw[:500]} … {raw[-500:]}"

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from delphi_agent.agent.context import Summary, aborted_at_end
 from delphi_agent.agent.tokens import estimate, text_tokens
+from delphi_agent.capacity.pacing import in_thread_if_many, paced
 from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import Message
 from delphi_agent.llm.models import Model
@@ -72,9 +73,9 @@ async def summarise(ask: Ask, model: Model, messages: Sequence[Message], previou
     """The summary of `previous` and `messages` together. Each of its parts has a share of the window."""
     previous = previous or Summary(text="")
     window = min(model.context_window, 400_000)
-    read, modified = _files(messages, previous)
-    pinned = _pins(messages, previous, window // 8)
-    if request := _open_request(messages, previous):
+    read, modified = await in_thread_if_many(messages, lambda: _files(messages, previous))
+    pinned = await in_thread_if_many(messages, lambda: _pins(messages, previous, window // 8))
+    if request := await in_thread_if_many(messages, lambda: _open_request(messages, previous)):
         pinned[REQUEST_PIN] = _clip(request, window // 16)
     return Summary(
         text=await _write(ask, model, messages, previous.text),
@@ -88,7 +89,7 @@ async def _write(ask: Ask, model: Model, messages: Sequence[Message], summary: s
     """Folds the transcript into the summary, as much at a time as fits the window."""
     limit, room = min(model.context_window // 10, 16_000), model.context_window * 5 // 8
     task = _TASK.format(words=min(limit // 3, 1500))
-    entries = [entry for message in messages if (entry := _transcribe(message))]
+    entries = [entry async for message in paced(messages) if (entry := _transcribe(message))]
     summary = _clip(summary, limit)
     while entries:
         chunk = _first_chunk(entries, room)

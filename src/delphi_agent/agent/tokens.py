@@ -1,7 +1,9 @@
 """Estimates of how much of the window a conversation takes."""
 
 from collections.abc import Iterable
-from functools import lru_cache
+from weakref import WeakKeyDictionary
+
+import orjson
 
 from delphi_agent.agent.context import Context
 from delphi_agent.llm.messages import Message
@@ -10,6 +12,8 @@ from delphi_agent.llm.provider import ToolSpec
 
 IMAGE_TOKENS = 1200
 _AMPLE_OUTPUT = 32_768
+
+_tool_tokens: WeakKeyDictionary[ToolSpec, int] = WeakKeyDictionary()  # each turn of a run asks again
 
 
 def text_tokens(text: str) -> int:
@@ -36,12 +40,16 @@ def estimate(message: Message) -> int:
 
 def overhead(system: str, tools: Iterable[ToolSpec]) -> int:
     """What every request carries beside its messages."""
-    return _overhead(system, tuple(tools))
+    return text_tokens(system) + sum(_tool_tokens.get(tool) or _measure(tool) for tool in tools)
 
 
-@lru_cache(32)  # each turn of a run asks again
-def _overhead(system: str, tools: tuple[ToolSpec, ...]) -> int:
-    return text_tokens(system) + sum(text_tokens(f"{t.name}{t.description}{t.parameters}") for t in tools)
+def _measure(tool: ToolSpec) -> int:
+    try:
+        schema = orjson.dumps(tool.parameters).decode()  # many times quicker than str
+    except orjson.JSONEncodeError:
+        schema = str(tool.parameters)
+    size = _tool_tokens[tool] = text_tokens(f"{tool.name}{tool.description}{schema}")
+    return size
 
 
 def context_tokens(context: Context, overhead: int) -> int:

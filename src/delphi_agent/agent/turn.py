@@ -10,6 +10,7 @@ from typing import TypeVar
 from delphi_agent.agent import compaction, tokens
 from delphi_agent.agent.context import Compaction, Omission
 from delphi_agent.agent.host import Host
+from delphi_agent.capacity.pacing import in_thread_if_many
 from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import Message, UserMessage
 from delphi_agent.llm.models import Model
@@ -48,7 +49,7 @@ class Stop(Exception):
 
 async def next_reply(agent: Agent, host: Host) -> None:
     """Records a reply that did not fail, or raises Stop."""
-    if _size(agent, host) > compaction.threshold(agent.model):
+    if await _size(agent, host) > compaction.threshold(agent.model):
         with suppress(ModelError):  # the request may fit all the same
             await _make_room(agent, host)
     tried: set[str] = set()
@@ -90,10 +91,9 @@ async def compact(agent: Agent, host: Host, kept: int) -> bool:
         context.messages[: len(context.messages) - kept],
         context.summary,
     )
+    size = await _size(agent, host)
     await host.record(
-        Compaction(
-            summary=summary, kept=kept, tokens_before=_size(agent, host), reply_due=context.awaits_reply()
-        )
+        Compaction(summary=summary, kept=kept, tokens_before=size, reply_due=context.awaits_reply())
     )
     return True
 
@@ -102,8 +102,8 @@ async def _attempt(agent: Agent, host: Host) -> None:
     """One model call. Its reply is recorded however it ends."""
     await host.before_model_call()
     model = agent.model
-    allowance = tokens.output_allowance(model, _size(agent, host))
-    messages = host.context.repaired(model)
+    allowance = tokens.output_allowance(model, await _size(agent, host))
+    messages = await in_thread_if_many(host.context.messages, lambda: host.context.repaired(model))
     request = Request(model, agent.system, messages, host.offered, allowance, True, agent.cache_scope)
     reply = Reply(model, host.on_delta, host.context.call_ids)
     host.emit(events.MessageStart(role="assistant"))
@@ -156,8 +156,13 @@ async def _retrying(agent: Agent, host: Host, call: Callable[[], Awaitable[T]]) 
         await asyncio.sleep(delay)
 
 
-def _size(agent: Agent, host: Host) -> int:
-    return tokens.context_tokens(host.context, tokens.overhead(agent.system, host.offered))
+async def _size(agent: Agent, host: Host) -> int:
+    context, overhead = host.context, tokens.overhead(agent.system, host.offered)
+    return await in_thread_if_many(context.messages, lambda: tokens.context_tokens(context, overhead))
+
+
+async def _estimate(messages: Sequence[Message]) -> int:
+    return await in_thread_if_many(messages, lambda: sum(map(tokens.estimate, messages)))
 
 
 def _room(agent: Agent, host: Host) -> int:
@@ -176,14 +181,14 @@ async def _make_room(agent: Agent, host: Host, budget: int | None = None) -> boo
         return False  # no summary can make it fit, so the history is spared
     kept = compaction.keep_by_tokens(messages, budget or compaction.tail_budget(agent.model))
     last = host.context.last()
-    if last and last.role == "tool" and sum(map(tokens.estimate, messages[-kept:])) > room * 0.75:
+    if last and last.role == "tool" and await _estimate(messages[-kept:]) > room * 0.75:
         kept = 0  # the newest results alone fill the window
     return await compact(agent, host, kept)
 
 
 async def _recover(agent: Agent, host: Host) -> bool:
     # The provider has just shown that the estimates are too low, so the kept tail is a small part of them.
-    quarter = sum(map(tokens.estimate, host.context.messages)) // 4 + 1
+    quarter = await _estimate(host.context.messages) // 4 + 1
     try:
         return await _make_room(agent, host, min(quarter, compaction.tail_budget(agent.model)))
     except ModelError as error:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from delphi_agent.capacity.pacing import in_thread_if_many
 from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.failures import stream_failure
 from delphi_agent.llm.http import Http, ToolDefinitions, token_count
@@ -35,7 +36,8 @@ class AnthropicMessages:
         headers = {"anthropic-version": "2023-06-01"}
         if key := self._http.key(request.model):
             headers["x-api-key"] = key
-        await self._http.stream(request.model, "/v1/messages", headers, build_body(request), _Decoder(reply))
+        building = in_thread_if_many(request.messages, lambda: build_body(request))
+        await self._http.stream(request.model, "/v1/messages", headers, await building, _Decoder(reply))
 
 
 def build_body(request: Request) -> Json:

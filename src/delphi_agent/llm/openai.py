@@ -5,6 +5,7 @@ from typing import Any
 
 import orjson
 
+from delphi_agent.capacity.pacing import in_thread_if_many
 from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.failures import stream_failure
 from delphi_agent.llm.http import Http, ToolDefinitions, encode, token_count
@@ -39,7 +40,8 @@ class OpenAICompletions:
     async def stream(self, request: Request, reply: Reply) -> None:
         key, decoder = self._http.key(request.model), _Decoder(reply)
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        await self._http.stream(request.model, "/chat/completions", headers, build_body(request), decoder)
+        building = in_thread_if_many(request.messages, lambda: build_body(request))
+        await self._http.stream(request.model, "/chat/completions", headers, await building, decoder)
         decoder.sign()
 
 

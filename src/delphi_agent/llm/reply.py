@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from delphi_agent.data import nested_deeper, new_id, parse_json
+from delphi_agent.data import new_id
 from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.messages import AssistantMessage, Block, StopReason, Text, Thinking, ToolCall, Usage
+from delphi_agent.llm.model_json import MAX_VALUES, count_values, parse_model_json
 from delphi_agent.llm.models import Model
 
 MAX_CHARACTERS = 1_500_000  # at six bytes each, the worst that JSON makes of one, the entry is 9 MB
@@ -25,13 +26,13 @@ class Draft:
     id: str = ""
     name: str = ""
 
-    def block(self) -> Block:
+    def block(self, most_values: int) -> Block:
         text = "".join(self.parts)
         if self.kind == "text":
             return Text(text=text)
         if self.kind != "call":
             return Thinking(thinking=text, signature=self.signature, redacted=self.kind == "redacted")
-        arguments = parse_arguments(text)
+        arguments = parse_arguments(text, most_values)
         return ToolCall(
             id=self.id,
             name=self.name,
@@ -125,8 +126,13 @@ class Reply:
 
     def message(self, stop_reason: StopReason | None = None, error: str | None = None) -> AssistantMessage:
         """The reply as far as it has come."""
+        content, values_left = [], MAX_VALUES
+        for draft in self._drafts:
+            content.append(draft.block(values_left))
+            if draft.kind == "call" and MAX_CHARACTERS - self._room > MAX_VALUES:
+                values_left -= count_values("".join(draft.parts))
         return AssistantMessage(
-            content=[draft.block() for draft in self._drafts],
+            content=content,
             provider=self.model.provider,
             api=self.model.api,
             model=self.model.id,
@@ -149,13 +155,13 @@ class Reply:
         return text if text.isascii() else _without_surrogates(text)
 
 
-def parse_arguments(text: str) -> dict[str, Any] | None:
+def parse_arguments(text: str, most_values: int = MAX_VALUES) -> dict[str, Any] | None:
     """A call's arguments, or None if they are not a JSON object that can be stored."""
     try:
-        value = parse_json(text) if text.strip() else {}
+        value = parse_model_json(text, most_values) if text.strip() else {}
     except ValueError:
         return None
-    return value if isinstance(value, dict) and not nested_deeper(value) else None
+    return value if isinstance(value, dict) else None
 
 
 def _without_surrogates(text: str) -> str:

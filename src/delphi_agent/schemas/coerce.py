@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 # In encoded JSON, a number such as 3.0. It is all that a valid value can need mended.
 WHOLE_FLOAT = re.compile(rb"(\.0|e\+?\d\d)[,\]}\n]")
-MAX_PARSED_DEPTH = 32  # of JSON that came as a string
+# Limits on JSON that came as a string.
+MAX_PARSED_DEPTH = 32
+MAX_PARSED_VALUES = 100_000
 
 _TYPE_NAMES = {
     str: "string",
@@ -56,7 +58,7 @@ def coerce(schema: "Schema", part: Any, value: Any) -> Any:
 def _convert(value: Any, types: list[str]) -> Any:
     if value is None or _fits(value, types):
         return value
-    if isinstance(value, str):
+    if isinstance(value, str) and sum(map(value.count, ",[{")) <= MAX_PARSED_VALUES:
         with suppress(ValueError):
             parsed = _whole(orjson.loads(value.lower() if value in ("True", "False") else value))
             if _fits(parsed, types) and depth(parsed) <= MAX_PARSED_DEPTH:

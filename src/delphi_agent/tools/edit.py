@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolError
 from delphi_agent.capacity.file_work import checkpoint, in_thread
-from delphi_agent.data import parse_json
+from delphi_agent.llm.model_json import parse_model_json
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.diff import Change, apply, common_ends, split_lines, unified_diff
 from delphi_agent.tools.files import PATH
@@ -22,7 +22,7 @@ def _prepare(arguments: Arguments) -> Arguments:
     edits = arguments.get("edits")
     if isinstance(edits, str):
         with suppress(ValueError):
-            edits = parse_json(edits)
+            edits = parse_model_json(edits)
     if isinstance(edits, dict):
         edits = [edits]
     if arguments.get("oldText") is not None and isinstance(edits, list | None):

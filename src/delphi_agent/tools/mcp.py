@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import orjson
 from pydantic_core import to_json
 
-from delphi_agent.agent.pacing import paced
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool, legal_name
+from delphi_agent.capacity.pacing import paced
 from delphi_agent.llm.messages import Image
 from delphi_agent.schemas.checks import compile_blocking
 from delphi_agent.settings.schema import McpServer

@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool
-from delphi_agent.data import parse_json
+from delphi_agent.llm.model_json import parse_model_json
 from delphi_agent.tools.context import ToolContext
 
+MAX_STEPS = 100
 # Each status, and the other words that models use for it.
 STATUSES = {
     "pending": ("", "todo", "notstarted", "open", "planned", "new", "waiting"),
@@ -24,10 +25,12 @@ def _prepare(arguments: Arguments) -> Arguments:
     steps = arguments.get("steps")
     if isinstance(steps, str):
         with suppress(ValueError):
-            steps = parse_json(steps)
+            steps = parse_model_json(steps)
     if steps is None:
         return arguments
-    return {**arguments, "steps": [_mend(step) for step in (steps if isinstance(steps, list) else [steps])]}
+    steps = steps if isinstance(steps, list) else [steps]
+    # One step too many is enough for validation to refuse them.
+    return {**arguments, "steps": [_mend(step) for step in steps[: MAX_STEPS + 1]]}
 
 
 def _mend(step: Any) -> Any:
@@ -59,7 +62,7 @@ TASK_PLANNING = Tool[ToolContext](
             "task": {"type": "string", "maxLength": 2000, "description": "The goal"},
             "steps": {
                 "type": "array",
-                "maxItems": 100,
+                "maxItems": MAX_STEPS,
                 "items": {
                     "type": "object",
                     "properties": {

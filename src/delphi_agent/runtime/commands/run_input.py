@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from delphi_agent.agent.pacing import paced
 from delphi_agent.capacity.file_work import in_thread
+from delphi_agent.capacity.pacing import paced
 from delphi_agent.errors import BadRequest, TooLarge
 from delphi_agent.llm.messages import Image, Text, UserMessage
 from delphi_agent.protocol.requests import Attachment, ChatRequest, NewSession

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from delphi_agent.agent.arguments import validate
-from delphi_agent.agent.pacing import paced
 from delphi_agent.agent.tools import Tool, ToolError
+from delphi_agent.capacity.pacing import paced
 from delphi_agent.llm.messages import ToolCall
 from delphi_agent.protocol.runs import Answer, PendingInput
 from delphi_agent.tools.policy import ClientSideTool, Policy

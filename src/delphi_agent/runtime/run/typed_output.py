@@ -1,13 +1,12 @@
 """Typed output. It is asked for in words and checked here, so it works with tools on every provider."""
 
-import re
 from typing import Any
 
 import orjson
 
 from delphi_agent.agent.turn import Stop
-from delphi_agent.data import nested_deeper, parse_json
 from delphi_agent.llm.messages import UserMessage
+from delphi_agent.llm.model_json import PastLimit, parse_model_json
 from delphi_agent.schemas.checks import Checker
 
 MOST_CORRECTIONS = 2
@@ -44,13 +43,13 @@ class TypedOutput:
 
     async def _parse(self, reply: str) -> Any:
         """Models like to put a code fence around JSON, so the last fenced block will do."""
-        parts = re.split(r"^```\w*\s*$", reply, flags=re.MULTILINE)
+        parts = f"\n{reply}".rsplit("\n```", 2)
         try:
-            value = parse_json(parts[-2] if len(parts) > 2 else reply)
+            value = parse_model_json(parts[1].partition("\n")[2] if len(parts) == 3 else reply)
+        except PastLimit as error:
+            raise ValueError(f"it is {error}") from None
         except ValueError as error:
             raise ValueError(f"it is not JSON ({error})") from None
-        if nested_deeper(value):
-            raise ValueError("it is nested too deeply")
         _, problems = await Checker(self._schema).check(value)
         if problems:
             raise ValueError(problems)
