@@ -15,6 +15,7 @@ from pathlib import Path
 from subprocess import PIPE
 from types import SimpleNamespace
 
+import aiohttp
 import uvloop
 
 from benchmarks import neighbours
@@ -71,8 +72,17 @@ async def phase(server, disk, seconds):
         with suppress(ProcessLookupError):
             quiet.kill()
         await quiet.wait()
-    exit_code = server.process.poll()
-    return SimpleNamespace(**seen, seconds=lasted, peak=peak, least_free=least_free, exit_code=exit_code)
+    return SimpleNamespace(
+        **seen, seconds=lasted, peak=peak, least_free=least_free, exit_code=server.process.poll(), hangs=False
+    )
+
+
+async def answers(server):
+    with suppress(*FAILURES):
+        url, timeout = f"{server.url}/actuator/health/liveness", aiohttp.ClientTimeout(total=10)
+        async with aiohttp.request("GET", url, timeout=timeout):
+            return True
+    return False
 
 
 async def measure(server, disk, seconds):
@@ -85,13 +95,14 @@ async def measure(server, disk, seconds):
             problems = []
         except FAILURES as error:
             problems = [f"the greedy tenant's set-up failed: {error!r}"]
-        load = asyncio.create_task(greedy.work(seconds + 5))  # it outlasts the quiet tenant's last jobs
+        load = asyncio.create_task(greedy.work(seconds + 5))  # also while the quiet one starts and ends
         try:
             beside = await phase(server, disk, seconds)
         finally:
             load.cancel()
             with suppress(asyncio.CancelledError):
                 await load
+    beside.hangs = not await answers(server)  # now that the load has gone
     return problems + report(alone, beside, greedy)
 
 
@@ -105,6 +116,7 @@ def main():
         parser.error("it needs root, to mount a disk and to limit memory")
     if arguments.seconds < 1 or not os.access(arguments.server, os.X_OK):
         parser.error("--seconds must be at least 1, and --server the path of a Python")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     for number in signal.SIGTERM, signal.SIGHUP:  # so that everything is cleaned up
         signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -16,7 +16,7 @@ def report(alone, beside, greedy):
 
 
 def _missed(phase):
-    if phase.exit_code is not None:
+    if phase.exit_code is not None or phase.hangs:
         yield f"the server {_fate(phase)}"
     for cause, count in sorted(phase.failures.items(), key=lambda failure: -failure[1]):
         yield f"{count} of the quiet tenant's jobs failed with {cause!r}"
@@ -67,6 +67,6 @@ def _spread(seconds):
 
 def _fate(phase):
     if phase.exit_code is None:
-        return "survived"
+        return "no longer answers" if phase.hangs else "survived"
     how = "was killed" if phase.exit_code == -signal.SIGKILL else f"exited with {phase.exit_code}"
     return f"{how} after {phase.seconds:.0f} s"
