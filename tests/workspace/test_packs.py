@@ -349,8 +349,8 @@ def test_a_full_disk_is_named_and_can_be_freed(tmp_path, checkout):
 
 def test_a_damaged_index_deletes_nothing(packs, checkout, tmp_path):
     folder = checkout()
-    for n in range(1500):  # more than one line
-        (folder / str(n)).touch()
+    for n in range(1500):  # so that the header can be read without reaching the checksum
+        (folder / f"{n:0250}").touch()
     snapshot = folder.capture()
     (pack,) = (tmp_path / packs.folder).iterdir()
     pack.write_bytes(pack.read_bytes()[:-4] + b"oops")
@@ -409,6 +409,14 @@ def test_after_a_repack_little_more_than_the_live_data_stays(packs, checkout, se
         folder.tree = trees[0]
     packs.keep_only([])
     assert packs.stored_bytes() == 0
+
+
+def test_repacked_snapshots_share_what_they_stored_apart(packs):
+    data = os.urandom(1_000_000)
+    new = packs.repack([write_format_1(packs, {name: data}) for name in "ab"])
+    packs.keep_only(new.values())
+    assert packs.stored_bytes() < 1_010_000
+    assert [content(packs, id, name) for id, name in zip(new.values(), "ab", strict=True)] == [data, data]
 
 
 def test_a_refused_repack_leaves_all_as_it_was(packs, checkout, monkeypatch):
