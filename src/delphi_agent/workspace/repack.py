@@ -12,7 +12,7 @@ MAX_DEAD = 0.1  # the share of a pack that may be dead before its live chunks ar
 
 
 class Plan(NamedTuple):
-    chunks: dict[str, Chunk]  # by digest: the one copy that all the trees will use
+    chunks: dict[str, Chunk]  # by digest: the one copy that the new indexes will use
     packs: set[str]  # to move the live chunks out of
     trees: list[Tree]  # to write a new index for
 
@@ -27,18 +27,16 @@ def plan_repack(trees: Sequence[Tree], sizes: dict[str, int]) -> Plan:
         uses[tree] = {Place.of(tree.layers[-1].id).pack}
         for chunk in paced(chunks_of(tree.entries)):
             uses[tree].add(chunk.pack)
-            if chunk.digest not in chunks:
+            if chunk.digest not in chunks:  # a second copy counts as dead
                 chunks[chunk.digest] = chunk
                 data[chunk.pack] += chunk.stored
-            elif chunks[chunk.digest].place() != chunk.place():
-                stale.add(tree)
     # An index that is replaced becomes dead too, which can tip its pack over, and so affect the other tree.
     while True:
         live = data.copy()
         for tree in set(trees) - stale:
             index = Place.of(tree.layers[-1].id)
             live[index.pack] += index.end - index.start
-        wasteful = {pack for pack, size in live.items() if size < (1 - MAX_DEAD) * sizes.get(pack, 0)}
+        wasteful = {pack for pack, size in sizes.items() if live[pack] < (1 - MAX_DEAD) * size}
         affected = {tree for tree in trees if uses[tree] & wasteful}
         if affected <= stale:
             return Plan(chunks, wasteful, [tree for tree in trees if tree in stale])
