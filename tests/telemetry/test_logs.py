@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 
 def logged(as_json, code):
     """The lines of a process of its own, since logging is set up for a whole process."""
@@ -40,3 +42,24 @@ log.error("took %d", 3, extra={"tools": {"bash"}, "level": "mine"}, exc_info=Val
 def test_a_callers_text_cannot_forge_a_line():
     [line] = logged(False, r'logs.current_run.set("run-1"); log.info("a\nb\x1b", extra={"tenant": "é\n"})')
     assert line.partition(" ")[2] == r'INFO delphi_agent.runtime: a\x0ab\x1b run_id="run-1" tenant="é\n"'
+
+
+FLOOD = """
+import logging
+from delphi_agent.telemetry import logs, metrics
+logs.configure("INFO", False)
+for number in range(8000):
+    logging.getLogger("delphi_agent").info("%d %s", number, "x" * 1000)
+print(int(metrics.REGISTRY.get_sample_value("delphi_log_lines_dropped_total")), flush=True)
+"""
+
+
+@pytest.mark.parametrize("read_at_last", [True, False])
+def test_a_full_pipe_stops_neither_the_logger_nor_the_exit(read_at_last):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", FLOOD], **pipes) as process:
+        dropped = int(process.stdout.readline())
+        assert dropped > 0
+        if read_at_last:
+            assert len(process.stderr.readlines()) == 8000 - dropped
+        assert process.wait(30) == 0

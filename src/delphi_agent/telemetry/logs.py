@@ -1,12 +1,13 @@
 """Structured logging to stderr: a record's `extra=` fields, and the run that it was written in."""
 
 import logging
-import sys
 from contextvars import ContextVar
+from functools import cache
 from json import dumps
 from typing import Any
 
 from delphi_agent.data import iso
+from delphi_agent.telemetry.log_writer import QueuedHandler
 
 current_run: ContextVar[str | None] = ContextVar("current_run", default=None)
 
@@ -45,16 +46,23 @@ class _TextFormatter(logging.Formatter):
         return f"{time} {record.levelname} {record.name}: {record.message}{fields}".translate(_CONTROLS)
 
 
-_handler = logging.StreamHandler(sys.stderr)
+@cache
+def _handler() -> QueuedHandler:
+    return QueuedHandler(2)
+
+
+def flush() -> None:
+    """Waits a short while for the lines that are not written yet."""
+    _handler().flush()
 
 
 def configure(level: str, json: bool) -> None:
     """Sets up the root logger. For entry points only: a host application has its own set-up."""
     number = logging.getLevelNamesMapping()[level]
-    _handler.stream = sys.stderr
-    _handler.setFormatter(_JsonFormatter() if json else _TextFormatter())
+    logging.captureWarnings(True)  # or they would go to stderr directly
+    _handler().setFormatter(_JsonFormatter() if json else _TextFormatter())
     root = logging.getLogger()
-    root.addHandler(_handler)
+    root.addHandler(_handler())
     # Below WARNING, libraries log URLs, queries and bodies, which may hold prompts and secrets.
     root.setLevel(max(number, logging.WARNING))
     logging.getLogger("delphi_agent").setLevel(number)
