@@ -7,7 +7,7 @@ from delphi_agent.coordination.base import Event
 LOG_BYTES = 8 << 20
 LOG_TRIMMED_BYTES = 7 << 20  # a full log is cut to this, so that not every append has to trim
 LOG_AGE_MS = 3_600_000
-PAGE_BYTES = 256 << 10
+PAGE_BYTES = 64 << 10  # a reader that stalls holds one page
 RATE_WINDOW_MS = 60_000
 LINE_AGE_MS = 3_600_000  # Redis forgets a line that nobody has joined for this long
 

@@ -6,7 +6,9 @@ store what the log cannot tell it. Wherever events may be missing, the reader ge
 
 import asyncio
 from collections.abc import Sequence
+from itertools import islice
 
+from delphi_agent.capacity.budget import Budget
 from delphi_agent.coordination.base import Coordinator, Event
 from delphi_agent.data import Record
 from delphi_agent.errors import Unavailable
@@ -18,7 +20,13 @@ from delphi_agent.store.records import RunState, Session
 from delphi_agent.store.runs import find_run
 
 PAGE = 256
-MOST_WAITING = 128  # events pushed to a reader that is not reading; it gets the rest from the log later
+# What is pushed to a reader that is not reading. It gets the rest from the log later.
+MOST_WAITING = 128
+MOST_WAITING_BYTES = 64 << 10
+# A session's readers past the first few are woken in small groups, so that other work runs in between.
+CROWD = 8
+GROUP = 16
+GROUP_GAP_SECONDS = 0.002
 FIRST_EVENTS = ("run_started", "queue_updated", "resync")  # what a run's events may begin with
 
 
@@ -29,12 +37,12 @@ class Readers:
         self.store, self.coordinator = store, coordinator
         self.closed = False
         self.local_runs: set[str] = set()  # at work on this node, so their events need no subscription
-        self.by_log: dict[
-            str, list[Follower]
-        ] = {}  # a list is never shortened in place: it may be looped over
+        self.by_log: dict[str, dict[Follower, None]] = {}  # each a set that keeps its order
+        self.log_reads = Budget("log_reads", 32, "time for reading events", most_each=8)
+        self._to_wake: dict[Follower, None] = {}
 
     def on_events(self, log: str, previous: int, new: Sequence[Event]) -> None:
-        for follower in self.by_log.get(log, ()):
+        for follower in tuple(self.by_log.get(log, ())):  # a copy, since a follower may end
             follower.push(previous, new)
 
     async def end_of(self, log: str) -> int:
@@ -47,15 +55,30 @@ class Readers:
             follower.poll()
 
     def add(self, follower: "Follower") -> None:
-        self.by_log.setdefault(follower.log, []).append(follower)
+        followers = self.by_log.setdefault(follower.log, {})
+        follower.in_crowd = len(followers) >= CROWD
+        followers[follower] = None
         self._watch_for(follower)
 
     def remove(self, follower: "Follower") -> None:
-        others = self.by_log[follower.log] = [f for f in self.by_log[follower.log] if f is not follower]
+        others = self.by_log[follower.log]
+        del others[follower]
         if follower.watching and not any(other.watching for other in others):
             self.coordinator.unwatch(follower.log)
         if not others:
             del self.by_log[follower.log]
+
+    def wake_soon(self, follower: "Follower") -> None:
+        if not self._to_wake:
+            asyncio.get_running_loop().call_later(GROUP_GAP_SECONDS, self._wake_group)
+        self._to_wake[follower] = None
+
+    def _wake_group(self) -> None:
+        for follower in list(islice(self._to_wake, GROUP)):
+            del self._to_wake[follower]
+            follower.wake_now()
+        if self._to_wake:
+            asyncio.get_running_loop().call_later(GROUP_GAP_SECONDS, self._wake_group)
 
     def _watch_for(self, follower: "Follower") -> None:
         if not follower.watching and follower.run_id not in self.local_runs:
@@ -109,13 +132,18 @@ class Follower:
         self._quiet = 0  # seconds since the log moved
         self._silent = 0  # seconds since the caller got anything
         self._waiter: asyncio.Future[None] | None = None
-        self._closed = False
+        self._reading = False
+        self._unread_bytes = 0  # pushed since the caller last read
+        self._closed = self.in_crowd = False
         readers.add(self)
         if readers.closed:
             self.close()
 
     def push(self, previous: int, new: Sequence[Event]) -> None:
-        if previous == self._cursor and not self._from_start and len(self._ready) < MOST_WAITING:
+        if not self._reading:
+            self._unread_bytes += sum([len(event.data) for event in new])
+        has_room = len(self._ready) < MOST_WAITING and self._unread_bytes <= MOST_WAITING_BYTES
+        if previous == self._cursor and not self._from_start and has_room:
             self._take(new)
         elif new[-1].id > self._cursor:
             self._behind = True
@@ -135,9 +163,17 @@ class Follower:
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
+            if self.in_crowd:
+                self._readers.wake_soon(self)
+            else:
+                self._waiter.set_result(None)
+
+    def wake_now(self) -> None:
+        if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
     async def read(self) -> Sequence[Event]:
+        self._reading, self._unread_bytes = True, 0
         while not (self._ready or self._closed or self._silent >= HEARTBEAT_SECONDS):
             try:
                 if self._behind:
@@ -149,6 +185,7 @@ class Follower:
                     await self._waiter
             except Unavailable:
                 pass  # the next poll tries again
+        self._reading = False
         ready, self._ready, self._silent, self.done = self._ready, [], 0, self._closed
         return ready
 
@@ -178,8 +215,11 @@ class Follower:
                 self._asked = self._ask_store = True
 
     async def _read_log(self) -> None:
-        self._behind, start = False, self._cursor
-        found = await self._readers.coordinator.read(self.log, start, PAGE)
+        with await self._readers.log_reads.take(timeout=None):
+            self._behind, start = False, self._cursor
+            found = await self._readers.coordinator.read(self.log, start, PAGE)
+            if len(found) > 1:
+                await asyncio.sleep(0)  # or nobody would take turns at a log that is in this process
         if self._from_start:
             if await self._lacks_beginning(found):
                 self._give(events.Resync())
