@@ -1,9 +1,10 @@
 """The base of every record, and the forms that ids, times and JSON take."""
 
 import hashlib
-import json
 import random
+import re
 import time
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,6 +16,13 @@ from pydantic.alias_generators import to_camel
 MAX_DEPTH = 64  # of JSON from outside
 
 _random = random.SystemRandom()
+_CONTAINERS = (dict, list)
+
+_SURROGATE = rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
+_PAIR = rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+# A piece of JSON that ends between two escapes. It is bounded, so that no match takes long.
+_PIECE = re.compile(rb"(?:[^\\]{1,256}|%s|%s|\\.?){1,256}+" % (_PAIR, _SURROGATE))
+_KEPT_OR_LONE = re.compile(rb"((?:[^\\]+|%s|(?!%s)\\.?)++)|%s" % (_PAIR, _SURROGATE, _SURROGATE))
 
 
 class Record(BaseModel):
@@ -92,18 +100,26 @@ def parse_json(raw: bytes | str) -> Any:
     except orjson.JSONDecodeError as error:
         if "surrogate" not in error.msg:
             raise
-    try:
-        return orjson.loads(json.dumps(json.loads(raw), ensure_ascii=False).encode(errors="ignore"))
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
+    text = raw if isinstance(raw, str) else raw.decode(errors="surrogatepass")
+    return orjson.loads(b"".join(without_lone_surrogates(text.encode(errors="ignore"))))
+
+
+def without_lone_surrogates(raw: bytes | bytearray) -> Iterator[bytes]:
+    """JSON text in short pieces, without the escapes that stand for unpaired surrogates."""
+    return (b"".join(_KEPT_OR_LONE.findall(piece[0])) for piece in _PIECE.finditer(raw))
 
 
 def nested_deeper(value: Any, levels: int = MAX_DEPTH) -> bool:
     """Serialisers give up on deep JSON, so what comes from outside is checked before it is stored."""
-    if not isinstance(value, dict | list):
+    if not isinstance(value, _CONTAINERS):
         return False
-    children = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(nested_deeper(child, levels - 1) for child in children)
+    if levels == 0:
+        return True
+    for child in value.values() if isinstance(value, dict) else value:
+        # A call costs several times what this test does, and a body may have 100,000 values.
+        if isinstance(child, _CONTAINERS) and (child or levels == 1) and nested_deeper(child, levels - 1):
+            return True
+    return False
 
 
 def explain(error: ValidationError) -> str:

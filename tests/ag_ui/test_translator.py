@@ -1,12 +1,12 @@
 """What the translation does with streams that lack events, which a healthy server does not produce."""
 
 import json
-from types import SimpleNamespace
 
 from ag_ui.core import RunAgentInput
 
 from delphi_agent.coordination.base import Event
 from delphi_agent.runtime.events.frames import envelope_of, with_subagent
+from delphi_agent.server.ag_ui.echo import Echo
 from delphi_agent.server.ag_ui.outbound import Translator
 
 USAGE = {"inputTokens": 1, "outputTokens": 1, "cacheReadTokens": 0, "cacheWriteTokens": 0}
@@ -18,8 +18,10 @@ def translate(*events, subagent=None):
     input = RunAgentInput(thread_id="t", run_id="r", messages=[])
     members = envelope_of("acme", "user-1", "t", "r")
     members = with_subagent(members, subagent) if subagent else members
-    frames = Translator(input, SimpleNamespace(done=True), []).encode(
-        [Event(0, name, "", members, json.dumps(data).encode()) for name, data in events]
+    frames = b"".join(
+        Translator(Echo(input), []).encode(
+            [Event(0, name, "", members, json.dumps(data).encode()) for name, data in events], last=True
+        )
     )
     return [json.loads(frame.removeprefix(b"data: ")) for frame in frames.split(b"\n\n")[:-1]]
 

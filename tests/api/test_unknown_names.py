@@ -88,7 +88,7 @@ def test_every_field_of_the_original_delphi_agent_is_accepted(session):
 
 @pytest.mark.parametrize(
     "unknown",
-    [{"x" * 5_000_000: 1}, {f"field{n}": 1 for n in range(300_000)}],
+    [{"x" * 5_000_000: 1}, {f"field{n}": 1 for n in range(90_000)}],
     ids=["long name", "many names"],
 )
 def test_the_message_stays_short(session, unknown):

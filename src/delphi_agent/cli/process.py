@@ -3,11 +3,14 @@
 import asyncio
 import gc
 import logging
+import os
 import resource
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 import uvloop
@@ -16,8 +19,12 @@ from delphi_agent.app import create_app
 from delphi_agent.errors import ConfigError
 from delphi_agent.llm.demo import NOTICE, demo_model
 from delphi_agent.runtime.node import Node
+from delphi_agent.server import connections
+from delphi_agent.server.api import DelphiApp
 from delphi_agent.settings.schema import Settings
+from delphi_agent.tasks import Background
 from delphi_agent.telemetry import logs, tracing
+from delphi_agent.telemetry.host_metrics import SupervisorLink
 
 log = logging.getLogger("delphi_agent")
 
@@ -32,7 +39,7 @@ class _Server(uvicorn.Server):
         yield  # uvicorn would close the listener at once
 
 
-def run_server(settings: Settings, demo: bool, worker: int | None) -> None:
+def run_server(settings: Settings, demo: bool, worker: int | None, workers: int) -> None:
     logs.configure(settings.log_level, settings.log_json)
     if worker is not None and settings.node_id:
         settings = settings.model_copy(update={"node_id": f"{settings.node_id}-{worker}"})
@@ -40,9 +47,18 @@ def run_server(settings: Settings, demo: bool, worker: int | None) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     try:
         with bind(settings, shared=worker is not None) as listener:
-            uvloop.run(_serve(settings, demo, listener, worker is not None))
+            uvloop.run(_serve(settings, demo, listener, workers, None if worker is None else _take_channel()))
     finally:
         tracing.shutdown()
+        logs.flush()  # so that the reason for an exit comes last
+
+
+def _take_channel() -> socket.socket:
+    """A worker's input is its socket to the supervisor. No child process may inherit that."""
+    channel = socket.socket(fileno=os.dup(0))
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return channel
 
 
 def bind(settings: Settings, shared: bool) -> socket.socket:
@@ -50,6 +66,7 @@ def bind(settings: Settings, shared: bool) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+    connections.tune(listener)
     try:
         listener.bind((settings.host, settings.port))
     except OSError as error:
@@ -60,11 +77,10 @@ def bind(settings: Settings, shared: bool) -> socket.socket:
     return listener
 
 
-async def _serve(settings: Settings, demo: bool, listener: socket.socket, supervised: bool) -> None:
-    app = create_app(settings, model=demo_model() if demo else None)
+def http_server(app: DelphiApp, sockets: connections.Sockets) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=cast(Any, partial(connections.Connection, sockets)),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -73,12 +89,21 @@ async def _serve(settings: Settings, demo: bool, listener: socket.socket, superv
         proxy_headers=False,
         server_header=False,
         backlog=BACKLOG,
-        timeout_keep_alive=75,  # longer than the usual load balancer's
         timeout_graceful_shutdown=2,
     )
-    server = _Server(config)
-    async with app.lifespan():
-        node = app.node
+    return _Server(config)
+
+
+async def _serve(
+    settings: Settings, demo: bool, listener: socket.socket, workers: int, channel: socket.socket | None
+) -> None:
+    app = create_app(settings, model=demo_model() if demo else None, workers=workers)
+    async with app.lifespan(), AsyncExitStack() as stack:
+        node, background = app.node, Background()
+        stack.push_async_callback(background.close)
+        sockets = connections.Sockets(node.capacity.connections)
+        background.repeat("sockets", sockets.watch)
+        server = http_server(app, sockets)
 
         async def drain(timeout: float) -> None:
             await node.drain(timeout)
@@ -92,15 +117,17 @@ async def _serve(settings: Settings, demo: bool, listener: socket.socket, superv
                 log.info("Draining %d runs. Ctrl-C stops them now.", len(node.readers.local_runs))
             draining.append(asyncio.create_task(drain(0 if hurry else settings.drain_timeout_seconds)))
 
-        def on_orphaned() -> None:
-            loop.remove_reader(0)
-            on_signal(signal.SIGTERM)
-
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, on_signal, number)
-        if supervised:  # its input is a pipe that closes when the supervisor dies
-            loop.add_reader(0, on_orphaned)
+        if channel:
+            link = await SupervisorLink.open(channel, node.update_gauges)
+            stack.push_async_callback(link.close)
+            app.scrape_host = link.scrape
+            # A worker whose supervisor has died drains.
+            background.spawn(link.serve()).add_done_callback(
+                lambda _: None if server.should_exit else on_signal(signal.SIGTERM)
+            )
         _greet(node, listener, demo)
         # What was imported lives for good, and nearly all else is freed by reference counts.
         gc.freeze()

@@ -30,4 +30,4 @@ def serve(
         return supervise(settings, workers)
     from delphi_agent.cli.process import run_server
 
-    run_server(settings, demo, worker)
+    run_server(settings, demo, worker, workers)

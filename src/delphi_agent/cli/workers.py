@@ -1,16 +1,21 @@
 """`delphi serve --workers N`: N nodes on one port, each restarted if it dies."""
 
+import asyncio
 import os
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import Future
 from contextlib import suppress
 
 from delphi_agent.cli.process import bind
 from delphi_agent.errors import ConfigError
 from delphi_agent.sandbox.cgroups import own_cgroups
 from delphi_agent.settings.schema import Settings
+from delphi_agent.telemetry.host_metrics import HostMetrics
 
 SETTLED_SECONDS = 5  # a worker that fails sooner than this would only fail again
 
@@ -24,10 +29,15 @@ def supervise(settings: Settings, count: int) -> None:
     own_cgroups()  # on cgroups v2 this must happen while the group has one process
     workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
     began, stopping, failed = time.monotonic(), False, False
+    host_metrics, metrics_loop = HostMetrics(), asyncio.new_event_loop()
+    serving: dict[int, Future[None]] = {}  # a loop holds its tasks only weakly
 
     def start(number: int) -> None:
         argv = [sys.executable, "-m", "delphi_agent.cli", *sys.argv[1:], "--worker", str(number)]
-        process = subprocess.Popen(argv, stdin=subprocess.PIPE, start_new_session=True)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(argv, stdin=theirs.fileno(), start_new_session=True)
+        serving[number] = asyncio.run_coroutine_threadsafe(host_metrics.serve(ours), metrics_loop)
         workers[process.pid] = number, process
 
     def pass_on(number: int, _: object = None) -> None:
@@ -37,8 +47,13 @@ def supervise(settings: Settings, count: int) -> None:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    stop_signals = signal.SIGTERM, signal.SIGINT
+    for number in stop_signals:
         signal.signal(number, pass_on)
+    # Only the main thread may take these signals, or `os.wait` would sleep through them.
+    signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
+    threading.Thread(target=metrics_loop.run_forever, name="metrics", daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals)
     for index in range(count):
         start(index)
     while workers:

@@ -43,7 +43,9 @@ async def info(request: Request, node: TheNode) -> dict[str, Any]:
 
 
 @router.get("/prometheus", response_class=Response)
-async def prometheus(node: TheNode) -> Response:
+async def prometheus(request: Request, node: TheNode) -> Response:
+    if scrape_host := request.app.scrape_host:
+        return Response(await scrape_host(), media_type=metrics.CONTENT_TYPE)
     node.update_gauges()
     body, content_type = metrics.render()
     return Response(body, media_type=content_type)

@@ -1,12 +1,13 @@
 """The ASGI app: its routes, and the node behind them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI
+import orjson
+from fastapi import FastAPI, Request, Response
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
@@ -26,7 +27,10 @@ from delphi_agent.server import (
 )
 from delphi_agent.server.identity import Identify, Identity
 from delphi_agent.server.parameters import RefuseMisspeltParameters
+from delphi_agent.server.peers import Peers
 from delphi_agent.settings.schema import Settings
+from delphi_agent.tasks import Background
+from delphi_agent.telemetry import metrics
 
 ROUTERS = [
     chat.router,
@@ -45,6 +49,8 @@ class DelphiApp(FastAPI):
 
     node: Node
     identity: Identity
+    peers: Peers
+    scrape_host: Callable[[], Awaitable[bytes]] | None = None  # set in a worker, for the metrics of all
 
     def __init__(
         self,
@@ -58,11 +64,15 @@ class DelphiApp(FastAPI):
             lifespan=self.lifespan,
             docs_url=None,  # its page loads scripts from a CDN
             redoc_url=None,
+            openapi_url=None,  # FastAPI's own route builds the document on the event loop
             exception_handlers=errors.HANDLERS,
         )
         self._settings, self._open_node, self._identify = settings, open_node, identify
         self._opened: AsyncExitStack | None = None
         self._opening = asyncio.Lock()
+        self._document: bytes | None = None
+        self._building = asyncio.Lock()
+        self.add_route("/openapi.json", self._serve_document, include_in_schema=False)
         for router in ROUTERS:
             self.router.routes += router.routes
         # AG-UI front ends add parameters of their own. CORS comes later, so that it wraps these refusals.
@@ -96,6 +106,10 @@ class DelphiApp(FastAPI):
                 self.node = await stack.enter_async_context(self._open_node())
                 self.identity = Identity(self._settings, self.node.store, self._identify)
                 stack.push_async_callback(self.identity.close)
+                self.peers, loops = Peers(self.node.capacity), Background()
+                stack.push_async_callback(loops.close)
+                loops.repeat("peers", self.peers.watch)
+                loops.repeat("lag", metrics.measure_lag)
                 self._opened = stack.pop_all()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -109,7 +123,17 @@ class DelphiApp(FastAPI):
             if not self.identity.allows_host(scope):
                 refusal = Forbidden("Without PI_AUTH this server answers only as localhost. Set PI_AUTH.")
                 return await errors.response_for(refusal)(scope, receive, send)
+            return await self.peers.serve(super().__call__, scope, receive, send)
         await super().__call__(scope, receive, send)
+
+    async def _serve_document(self, request: Request) -> Response:
+        async with self._building:
+            if not self._document:
+                document = await asyncio.to_thread(self.openapi)
+                if mounted_at := request.scope.get("root_path", "").rstrip("/"):
+                    document = {**document, "servers": [{"url": mounted_at}]}
+                self._document = orjson.dumps(document)
+        return Response(self._document, media_type="application/json")
 
     def openapi(self) -> dict[str, Any]:
         if not self.openapi_schema:

@@ -8,7 +8,7 @@ from delphi_agent.catalog.templates import Template
 from delphi_agent.errors import NotFound
 from delphi_agent.protocol.views import AgentView, ModelView, Reloaded
 from delphi_agent.server.identity import ANYONE, Admin, TheNode, Who
-from delphi_agent.server.wire import Paged
+from delphi_agent.server.pages import Paged
 from delphi_agent.store.records import Options
 
 router = APIRouter(prefix="/api/catalog", tags=["catalog"])

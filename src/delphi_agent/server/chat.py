@@ -7,19 +7,23 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.responses import JSONResponse
 
 from delphi_agent.errors import refusal
-from delphi_agent.protocol.requests import ChatRequest, parse
+from delphi_agent.protocol.requests import ChatRequest
 from delphi_agent.protocol.views import RunView
 from delphi_agent.runtime.events.streams import Stream
-from delphi_agent.server.identity import TheNode, Who, caller_of, node_of
+from delphi_agent.server.bodies import read_record
+from delphi_agent.server.identity import TheNode, Who, WhoStays, caller_of, node_of
 from delphi_agent.server.openapi import CHAT_BODY, EVENT_STREAM
-from delphi_agent.server.wire import EventResponse, read_json
+from delphi_agent.server.peers import peer_of
+from delphi_agent.server.streams import EventResponse, unless_left
 from delphi_agent.tenancy.identity import Caller
 
 router = APIRouter(prefix="/api", tags=["runs"])
 
 
-async def _handle(request: Request, caller: Caller) -> Stream:
-    body = parse(ChatRequest, await read_json(request))
+async def _handle(request: Request, caller: Caller, brief: bool = False) -> Stream:
+    body = await read_record(request, ChatRequest)
+    if body.command != "abort":  # this is how a tenant with too many streams ends them
+        await peer_of(request.scope).admit(brief)
     return await node_of(request).chat.handle(caller, body, request.headers.get("idempotency-key"))
 
 
@@ -32,7 +36,7 @@ async def stream_chat(request: Request) -> Response:
 @router.get("/chat/events", response_class=Response, responses={**EVENT_STREAM, 204: {}})
 async def follow_events(
     node: TheNode,
-    caller: Who,
+    caller: WhoStays,
     session_id: Annotated[str | None, Query(alias="sessionId")] = None,
     run_id: Annotated[str | None, Query(alias="runId")] = None,
     cursor: Annotated[str | None, Query(alias="lastEventId")] = None,
@@ -50,9 +54,10 @@ async def follow_events(
     responses={200: {"description": "The data of the `ack`, for a request that makes no run"}},
     openapi_extra=CHAT_BODY,
 )
-async def start_run(request: Request, node: TheNode, caller: Who) -> RunView | Response:
+async def start_run(request: Request, node: TheNode) -> RunView | Response:
     """Takes the same body as the stream, and answers with the run at once."""
-    stream = await _handle(request, caller)
+    caller = await caller_of(request)
+    stream = await _handle(request, caller, brief=True)
     if stream.run_id:
         stream.close()
         return await node.queries.run(caller, stream.run_id)
@@ -64,9 +69,17 @@ async def start_run(request: Request, node: TheNode, caller: Who) -> RunView | R
     raise refusal(data["reason"], data["message"])
 
 
-@router.get("/runs/{run_id}")
+@router.get("/runs/{run_id}", response_model=RunView)
 async def get_run(
-    node: TheNode, caller: Who, run_id: str, wait: Annotated[float, Query(ge=0, le=3600)] = 0
-) -> RunView:
+    request: Request,
+    node: TheNode,
+    caller: Who,
+    run_id: str,
+    wait: Annotated[float, Query(ge=0, le=3600)] = 0,
+) -> RunView | Response:
     """With `wait`, answers when the run has ended or needs input, or after that many seconds."""
-    return await node.queries.run(caller, run_id, wait)
+    if not wait:
+        return await node.queries.run(caller, run_id)
+    peer = peer_of(request.scope)
+    await peer.stay()
+    return await unless_left(peer, node.queries.run(caller, run_id, wait)) or Response(status_code=204)

@@ -1,20 +1,35 @@
 """A session's files. Bodies are raw bytes, streamed in both directions."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from itertools import islice
 from typing import Annotated
 from urllib.parse import quote, unquote
 
 from fastapi import APIRouter, Query, Request, Response
-from starlette.responses import StreamingResponse
+from starlette.convertors import PathConvertor, register_url_convertor
 
+from delphi_agent.capacity.plan import MB
+from delphi_agent.errors import TooLarge
 from delphi_agent.protocol.pages import Page
 from delphi_agent.protocol.views import EntryView
-from delphi_agent.server.identity import TheNode, Who
+from delphi_agent.server.bodies import declared_length
+from delphi_agent.server.identity import TheNode, Who, WhoStays
 from delphi_agent.server.openapi import RAW_ANSWER, RAW_BODY
-from delphi_agent.server.wire import Cursor, Limit, body_of, check_length, page_response
+from delphi_agent.server.pages import Cursor, Limit, page_response
+from delphi_agent.server.peers import SMALL_BYTES, peer_of
+from delphi_agent.server.streams import Download
+from delphi_agent.server.turns import Turn
 from delphi_agent.workspace.tree import FileInfo, Snapshot
+
+UPLOAD_MEMORY = 10 * MB  # mostly the buffer of the pack that is being written
+DOWNLOAD_MEMORY = MB
+
+
+class _FilePath(PathConvertor):
+    regex = "(?s:.*)"  # Starlette's own stops at a line break, which a file's name may hold
+
+
+register_url_convertor("delphi_file", _FilePath())
 
 router = APIRouter(prefix="/api/sessions/{session_id}", tags=["files"])
 
@@ -34,11 +49,21 @@ def _download(chunks: AsyncIterator[bytes], name: str, size: int | None = None) 
     }
     if size is not None:
         headers["Content-Length"] = str(size)
-    return StreamingResponse(chunks, headers=headers, media_type="application/octet-stream")
+    return Download(chunks, headers)
+
+
+async def _wait_to_upload(request: Request, archive: bool) -> None:
+    """Takes an upload's memory. This comes before the session's lock, so that waiting blocks no run."""
+    length = declared_length(request)
+    # A small archive may unpack to anything.
+    cost = UPLOAD_MEMORY if archive or length is None else min(UPLOAD_MEMORY, 4 * length)
+    if cost > SMALL_BYTES:
+        await peer_of(request.scope).reserve(cost, unread_body=length is None or length > SMALL_BYTES)
 
 
 @router.get("/files", response_model=list[FileInfo])
 async def list_files(
+    request: Request,
     node: TheNode,
     caller: Who,
     session_id: str,
@@ -48,33 +73,45 @@ async def list_files(
 ) -> Response:
     """Files, folders and links, by path."""
     key, snapshot = await node.queries.snapshot_at(caller, session_id, at)
-    found = await node.workspaces.listing(key, snapshot, unquote(cursor or ""))
-    items = await asyncio.to_thread(lambda: list(islice(found, limit + 1)))
-    return await page_response(Page(items[:limit], quote(items[limit - 1].path) if items[limit:] else None))
+
+    async def load() -> Page[FileInfo]:
+        found, items = await node.workspaces.listing(key, snapshot, unquote(cursor or "")), []
+        with Turn(peer_of(request.scope).peers.turns) as turn:
+            for item in islice(found, limit + 1):
+                items.append(item)
+                await turn.pause()
+        return Page(items[:limit], quote(items[limit - 1].path) if items[limit:] else None)
+
+    return await page_response(request, load)
 
 
-@router.get("/files/{path:path}", response_class=Response, responses=RAW_ANSWER)
-async def download_file(node: TheNode, caller: Who, session_id: str, path: str, at: At = None) -> Response:
+@router.get("/files/{path:delphi_file}", response_class=Response, responses=RAW_ANSWER)
+async def download_file(
+    request: Request, node: TheNode, caller: WhoStays, session_id: str, path: str, at: At = None
+) -> Response:
+    await peer_of(request.scope).reserve(DOWNLOAD_MEMORY)
     size, chunks = await node.workspaces.read(*await node.queries.snapshot_at(caller, session_id, at), path)
     return _download(chunks, path.rpartition("/")[2], size)
 
 
-@router.put("/files/{path:path}", openapi_extra=RAW_BODY)
+@router.put("/files/{path:delphi_file}", openapi_extra=RAW_BODY)
 async def upload_file(
-    request: Request, node: TheNode, caller: Who, session_id: str, path: str, project: Project = None
+    request: Request, node: TheNode, caller: WhoStays, session_id: str, path: str, project: Project = None
 ) -> EntryView:
     """Makes the session if need be. Answers with the entry that records the change."""
 
     async def put(key: str, snapshot: str | None, limit: int) -> Snapshot:
-        check_length(request, limit, "the workspace limit")
-        return await node.workspaces.put(key, snapshot, path, body_of(request), limit)
+        if (declared_length(request) or 0) > limit:
+            raise TooLarge(f"The body is over the workspace limit of {limit} bytes.")
+        return await node.workspaces.put(key, snapshot, path, peer_of(request.scope).body(), limit)
 
+    await _wait_to_upload(request, archive=False)
     return await node.changes.change_files(
         caller, session_id, "file_uploaded", put, create=True, project=project
     )
 
 
-@router.delete("/files/{path:path}")
+@router.delete("/files/{path:delphi_file}")
 async def delete_file(node: TheNode, caller: Who, session_id: str, path: str) -> EntryView:
     """Removes a file, or a folder with all in it."""
 
@@ -85,20 +122,24 @@ async def delete_file(node: TheNode, caller: Who, session_id: str, path: str) ->
 
 
 @router.get("/workspace.tar.gz", response_class=Response, responses=RAW_ANSWER)
-async def download_workspace(node: TheNode, caller: Who, session_id: str, at: At = None) -> Response:
+async def download_workspace(
+    request: Request, node: TheNode, caller: WhoStays, session_id: str, at: At = None
+) -> Response:
+    await peer_of(request.scope).reserve(2 * DOWNLOAD_MEMORY)  # the compressor takes as much again
     chunks = await node.workspaces.export(*await node.queries.snapshot_at(caller, session_id, at))
     return _download(chunks, f"{session_id}.tar.gz")
 
 
 @router.put("/workspace.tar.gz", openapi_extra=RAW_BODY)
 async def upload_workspace(
-    request: Request, node: TheNode, caller: Who, session_id: str, project: Project = None
+    request: Request, node: TheNode, caller: WhoStays, session_id: str, project: Project = None
 ) -> EntryView:
     """Replaces all files. An archive with a path that leads outside is refused whole."""
 
     async def replace(key: str, snapshot: str | None, limit: int) -> Snapshot:
-        return await node.workspaces.replace(key, snapshot, body_of(request), limit)
+        return await node.workspaces.replace(key, snapshot, peer_of(request.scope).body(), limit)
 
+    await _wait_to_upload(request, archive=True)
     return await node.changes.change_files(
         caller, session_id, "workspace_uploaded", replace, create=True, project=project
     )

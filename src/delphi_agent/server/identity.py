@@ -10,6 +10,7 @@ from starlette.types import Scope
 from delphi_agent.capacity.budget import current_tenant
 from delphi_agent.errors import Forbidden, Unauthorized
 from delphi_agent.runtime.node import Node
+from delphi_agent.server.peers import peer_of
 from delphi_agent.settings.schema import Settings
 from delphi_agent.store.base import Store
 from delphi_agent.tasks import resolved
@@ -57,8 +58,20 @@ async def caller_of(request: Request) -> Caller:
     return caller
 
 
-async def _admin(request: Request) -> Caller:
+async def _brief(request: Request) -> Caller:
     caller = await caller_of(request)
+    await peer_of(request.scope).admit(brief=True)
+    return caller
+
+
+async def _staying(request: Request) -> Caller:
+    caller = await caller_of(request)
+    await peer_of(request.scope).admit()
+    return caller
+
+
+async def _admin(request: Request) -> Caller:
+    caller = await _brief(request)
     if not caller.admin:
         raise Forbidden("This needs an admin of the tenant.")
     return caller
@@ -73,6 +86,7 @@ async def _node(request: Request) -> Node:
 
 
 TheNode = Annotated[Node, Depends(_node)]
-Who = Annotated[Caller, Depends(caller_of)]
+Who = Annotated[Caller, Depends(_brief)]
+WhoStays = Annotated[Caller, Depends(_staying)]  # for a stream or a transfer
 Admin = Annotated[Caller, Depends(_admin)]
 ANYONE = [Depends(_anyone)]

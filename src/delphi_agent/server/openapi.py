@@ -15,9 +15,10 @@ _ERRORS = {
     "403": "Not allowed",
     "404": "No such thing, or not the caller's",
     "409": "The session is busy, or the request conflicts with an earlier one",
-    "413": "Too large",
-    "429": "Rate limited; see Retry-After",
-    "503": "The node drains, or a back end is away",
+    "410": "The files at that entry were given up by `prune`",
+    "413": "Too large, or past a limit on stored bytes: `history_limit`, `storage_limit` or `disk_full`",
+    "429": "The tenant is at its rate limit, or has its full share of the server; see Retry-After",
+    "503": "The node drains or is overloaded, or a back end is away",
 }
 _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 

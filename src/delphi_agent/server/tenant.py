@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from delphi_agent.protocol.views import AuditView, Me, UsageView
 from delphi_agent.server.identity import Admin, TheNode, Who
-from delphi_agent.server.wire import Cursor, Limit, page_response
+from delphi_agent.server.pages import Cursor, Limit, page_response
 from delphi_agent.tenancy.reports import Group, Period
 
 router = APIRouter(prefix="/api", tags=["tenant"])
@@ -23,6 +23,7 @@ async def get_identity(caller: Who) -> Me:
 
 @router.get("/audit", response_model=list[AuditView])
 async def list_audit(
+    request: Request,
     node: TheNode,
     caller: Admin,
     start: From = None,
@@ -32,12 +33,13 @@ async def list_audit(
 ) -> Response:
     """Newest first."""
     return await page_response(
-        await node.reports.audit(caller.tenant, Period.parse(start, to), cursor, limit)
+        request, lambda: node.reports.audit(caller.tenant, Period.parse(start, to), cursor, limit)
     )
 
 
 @router.get("/usage", response_model=list[UsageView])
 async def list_usage(
+    request: Request,
     node: TheNode,
     caller: Admin,
     start: From = None,
@@ -48,8 +50,9 @@ async def list_usage(
 ) -> Response:
     """A row for each UTC day with any use, oldest first."""
     groups = [_GROUPS[name] for name in by.split(",")] if by else []
-    page = await node.reports.usage(caller.tenant, Period.parse(start, to), groups, cursor, limit)
-    return await page_response(page)
+    return await page_response(
+        request, lambda: node.reports.usage(caller.tenant, Period.parse(start, to), groups, cursor, limit)
+    )
 
 
 @router.get("/usage/today")

@@ -1,13 +1,16 @@
 """AG-UI, the protocol of CopilotKit and other React front ends, as a translation of the chat API."""
 
+import asyncio
+import importlib
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from delphi_agent.server.identity import TheNode, Who
-from delphi_agent.server.wire import EventResponse, read_json
+from delphi_agent.server.identity import TheNode, WhoStays
 
 router = APIRouter(prefix="/api", tags=["runs"])
+
+_imported = False
 
 _LIST = {"type": "array", "items": {"type": "object"}}
 _INPUT = {
@@ -38,12 +41,13 @@ _STREAM: dict[str, Any] = {
     responses={200: _STREAM},
     openapi_extra={"requestBody": {"required": True, "content": {"application/json": {"schema": _INPUT}}}},
 )
-async def run_ag_ui(request: Request, node: TheNode, caller: Who, agent: str | None = None) -> Response:
+async def run_ag_ui(request: Request, node: TheNode, caller: WhoStays, agent: str | None = None) -> Response:
     """Runs an agent for an AG-UI front end."""
     # The protocol's types are slow to import, and most servers never need them.
-    from delphi_agent.server.ag_ui.inbound import Turn
-    from delphi_agent.server.ag_ui.outbound import Translator
+    global _imported
+    if not _imported:
+        await asyncio.to_thread(importlib.import_module, f"{__name__}.exchange")
+        _imported = True
+    from delphi_agent.server.ag_ui.exchange import answer
 
-    turn = Turn(node, caller, await read_json(request), agent)
-    stream = await turn.start()
-    return EventResponse(stream, Translator(turn.input, stream, turn.abandoned).encode)
+    return await answer(request, node, caller, agent)

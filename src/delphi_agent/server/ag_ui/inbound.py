@@ -4,12 +4,14 @@ The client sends its whole history, and the session has its own. What follows th
 user messages become a prompt, and tool messages and `resume` answer the calls that a run waits on.
 """
 
+import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from ag_ui.core import ResumeEntry, RunAgentInput, ToolMessage
+from ag_ui.core import ResumeEntry, RunAgentInput, ToolMessage, UserMessage
 
-from delphi_agent.data import digest, nested_deeper, now_ms
+from delphi_agent.data import digest, now_ms
 from delphi_agent.errors import BadRequest, Conflict, DelphiError, NotFound
 from delphi_agent.llm.messages import Message
 from delphi_agent.protocol.events import Ack
@@ -23,8 +25,8 @@ from delphi_agent.server.ag_ui.messages import attachments_of, conversation, tex
 from delphi_agent.store.records import RunState, Session
 from delphi_agent.tenancy.identity import Caller
 
-MAX_DEPTH = 100
 COMPARED_MESSAGES = 32
+MOST_LOOKED_FOR = 100
 MOVED_ON = "The user wrote a new message instead of answering."
 
 
@@ -39,12 +41,8 @@ def session_id_of(thread_id: str) -> str:
 class Turn:
     """One AG-UI request, and the chat requests that carry it out."""
 
-    def __init__(self, node: Node, caller: Caller, body: Any, agent: str | None) -> None:
-        if nested_deeper(body, MAX_DEPTH):
-            raise BadRequest("The body is nested too deeply.")
-        self.input = parse(RunAgentInput, body)
-        if not (self.input.thread_id and self.input.run_id):
-            raise BadRequest("threadId and runId must not be empty.")
+    def __init__(self, node: Node, caller: Caller, input: RunAgentInput, agent: str | None) -> None:
+        self.input = input
         self.abandoned: list[str] = []  # the calls that waited in a run which this turn aborts
         self._node, self._caller, self._agent = node, caller, agent or None
         self._session_id = session_id_of(self.input.thread_id)
@@ -58,7 +56,7 @@ class Turn:
         waiting = active if active and active.status == "WAITING" else None
         answers = self._answers(waiting) if waiting else []
         if any(message.role == "user" for message in self._new):
-            prompt = self._prompt(await self._stored(session), idle=not active)
+            prompt = await self._prompt(await self._stored(session), idle=not active)
             return await self._say(prompt, waiting, answers)
         if answers:
             return await self._respond(answers)
@@ -128,14 +126,14 @@ class Turn:
                     break
         return found
 
-    def _prompt(self, stored: list[Message], idle: bool) -> dict[str, Any]:
+    async def _prompt(self, stored: list[Message], idle: bool) -> dict[str, Any]:
         # A user message with no reply after it was either refused, or stored by a run that failed.
         *unanswered, last = [message for message in self._new if message.role == "user"]
         text, attachments = text_of(last), attachments_of(last)
         if idle and not attachments and stored and stored[0].role == "user" and _holds(stored[0], text):
             return {"command": "continue"}
         taken = [message for message in stored if message.role == "user"][: len(unanswered)]
-        missed = [old for old in map(text_of, unanswered) if not any(_holds(m, old) for m in taken)]
+        missed = await asyncio.to_thread(_missed, unanswered, taken) if unanswered else []
         notes = [f"{item.description}: {item.value}" for item in self.input.context or ()]
         notes += [text_of(message) for message in self._new if message.role in ("system", "developer")]
         parts = [*missed, text, _tagged("context", "\n".join(notes))]
@@ -174,6 +172,14 @@ def _completed(run: RunState, answers: list[Answer]) -> list[Answer] | None:
     except DelphiError:
         return None
     return complete
+
+
+def _missed(unanswered: list[UserMessage], taken: Sequence[Message]) -> list[str]:
+    """The texts that the session has not stored. Only the newest are looked for, which bounds the work."""
+    texts = [text_of(message) for message in unanswered]
+    stored = [f"\n\n{message.text}\n\n" for message in taken]
+    older, newest = texts[:-MOST_LOOKED_FOR], texts[-MOST_LOOKED_FOR:]
+    return older + [text for text in newest if not any(f"\n\n{text}\n\n" in each for each in stored)]
 
 
 def _holds(message: Message, text: str) -> bool:

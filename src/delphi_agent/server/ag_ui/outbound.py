@@ -1,16 +1,14 @@
 """Turns a run's events into AG-UI's, whose clients insist that whatever starts also ends."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
-from ag_ui.core import RunAgentInput
 
 from delphi_agent.coordination.base import Event
 from delphi_agent.data import new_id
-from delphi_agent.runtime.events.streams import Stream
-from delphi_agent.server.ag_ui.messages import conversation
+from delphi_agent.server.ag_ui.echo import Echo
 
 Data = dict[str, Any]
 
@@ -40,9 +38,9 @@ class _Speaker:
 class Translator:
     """Turns the events of one run into AG-UI's."""
 
-    def __init__(self, input: RunAgentInput, stream: Stream, abandoned: Sequence[str]) -> None:
-        self._input, self._stream, self._abandoned = input, stream, abandoned
-        self._ids = {"threadId": input.thread_id, "runId": input.run_id}
+    def __init__(self, echo: Echo, abandoned: Sequence[str]) -> None:
+        self._echo, self._abandoned, self._ids = echo, abandoned, echo.ids
+        self.size = echo.size  # roughly the bytes that it keeps
         self._out: list[Data] = [{"type": "RUN_STARTED", **self._ids}]
         # The client can only drop a message by being sent all the others. Each content is a list of deltas.
         self._messages: dict[str, Data] = {}
@@ -50,20 +48,28 @@ class Translator:
         self._pending: list[Data] = []
         self._last_text: str | None = None
         self._ended = False
-        _, reply, after = conversation(input)
-        if reply:  # a run that waited goes on with this reply's calls
-            self._main.reply_id, self._main.calls = reply.id, {call.id for call in reply.tool_calls or ()}
-            self._main.results = {message.tool_call_id for message in after if message.role == "tool"}
+        if echo.reply_id is not None:
+            self._main.reply_id, self._main.calls, self._main.results = (
+                echo.reply_id,
+                echo.calls,
+                echo.results,
+            )
 
-    def encode(self, events: Sequence[Event]) -> bytes:
+    def encode(self, events: Sequence[Event], last: bool) -> Iterator[bytes]:
+        """Each event is translated only when it is asked for, since one may repeat the whole history."""
         for event in events:
             subagent_id = orjson.loads(b"{%s}" % event.envelope).get("subagentId")
             data = orjson.loads(event.data)
             self._take(event.name, data, self._subagent(subagent_id, data) if subagent_id else self._main)
-        if self._stream.done and not self._ended:
+            del data
+            yield self._frames()
+        if last and not self._ended:
             self._end("RUN_ERROR", code="UNAVAILABLE", message=CUT_SHORT)
+        yield self._frames()
+
+    def _frames(self) -> bytes:
         out, self._out = self._out, []
-        return b"".join(b"data: %s\n\n" % orjson.dumps(event) for event in out) or b": keep-alive\n\n"
+        return b"".join(b"data: %s\n\n" % orjson.dumps(event) for event in out)
 
     def _take(self, name: str, data: Data, speaker: _Speaker) -> None:
         match name:
@@ -86,8 +92,7 @@ class Translator:
                     self._result(speaker, call_id, "Not run: the user wrote a new message.")
             case "plan_updated":
                 plan = {"task": data["task"], "steps": data["steps"]}
-                state = self._input.state if isinstance(self._input.state, dict) else {}
-                self._emit("STATE_SNAPSHOT", snapshot={**state, "plan": plan})
+                self._emit("STATE_SNAPSHOT", snapshot=self._echo.state(plan))
             case "subagent_completed" | "subagent_failed":
                 self._end_subagent(data["subagentId"], data)
             case "retrying" | "compacted":
@@ -125,6 +130,7 @@ class Translator:
                 named = {"role": role} if "MESSAGE" in type else {}
                 self._emit(type, messageId=id, **named, **speaker.tag)
         speaker.open["content"].append(delta)
+        self.size += len(delta)
         self._emit(_CONTENT[role], messageId=speaker.open["id"], delta=delta, **speaker.tag)
 
     def _close(self, speaker: _Speaker) -> None:
@@ -142,14 +148,14 @@ class Translator:
             self._emit("MESSAGES_SNAPSHOT", messages=self._snapshot())
         speaker.reply_id, speaker.calls, speaker.results = new_id("msg"), set(), set()
 
-    def _snapshot(self) -> list[Data]:
-        history = {m.id: m.model_dump(by_alias=True, exclude_none=True) for m in self._input.messages}
+    def _snapshot(self) -> orjson.Fragment:
+        new_calls, new_messages = [], []
         for id, message in self._messages.items():
-            if known := history.get(id):  # the reply that waited, with those of its calls that came since
-                known["toolCalls"] = known.get("toolCalls", []) + message.get("toolCalls", [])
+            if id == self._echo.reply_id:  # the reply that waited, with those of its calls that came since
+                new_calls = message.get("toolCalls", [])
             else:
-                history[id] = {**message, "content": "".join(message["content"])}
-        return list(history.values())
+                new_messages.append({**message, "content": "".join(message["content"])})
+        return self._echo.messages(new_calls, new_messages)
 
     def _confirm(self, speaker: _Speaker, text: str) -> None:
         streamed = "".join(self._messages.get(speaker.reply_id, {}).get("content", ()))
@@ -168,6 +174,7 @@ class Translator:
         if id in speaker.calls:
             return
         speaker.calls.add(id)
+        self.size += len(arguments)
         calls = self._message(speaker, speaker.reply_id, "assistant").setdefault("toolCalls", [])
         calls.append({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
         about = {"toolCallId": id, **speaker.tag}
@@ -178,6 +185,7 @@ class Translator:
     def _result(self, speaker: _Speaker, call_id: str, text: str) -> None:
         if call_id in speaker.calls and call_id not in speaker.results:
             speaker.results.add(call_id)
+            self.size += len(text)
             id = new_id("msg")
             self._message(speaker, id, "tool").update(toolCallId=call_id, content=[text])
             self._emit(

@@ -1,0 +1,53 @@
+"""One AG-UI request, from its body to the stream that answers it."""
+
+from fastapi import Request, Response
+
+from delphi_agent.runtime.events.streams import Stream
+from delphi_agent.runtime.node import Node
+from delphi_agent.server import turns
+from delphi_agent.server.ag_ui.echo import Echo
+from delphi_agent.server.ag_ui.inbound import Turn
+from delphi_agent.server.ag_ui.outbound import Translator
+from delphi_agent.server.ag_ui.reading import read_input
+from delphi_agent.server.bodies import parse_body, read_body
+from delphi_agent.server.peers import PIECE_BYTES, SMALL_BYTES, Peer, peer_of
+from delphi_agent.server.streams import KEEP_ALIVE, EventResponse, body_message
+from delphi_agent.tenancy.identity import Caller
+
+
+async def answer(request: Request, node: Node, caller: Caller, agent: str | None) -> Response:
+    body, peer = await read_body(request), peer_of(request.scope)
+    with turns.Turn(peer.peers.turns) as work:
+        input = await read_input(await parse_body(body, peer, work), work)
+        echo = Echo(input)
+        await echo.keep(input, work)
+        turn = Turn(node, caller, input, agent)
+    stream = await turn.start()
+    return _Translated(stream, Translator(echo, turn.abandoned))
+
+
+class _Translated(EventResponse):
+    """A run's events as AG-UI's."""
+
+    def __init__(self, stream: Stream, translator: Translator) -> None:
+        super().__init__(stream)
+        self._translator = translator
+
+    async def _send_all(self, peer: Peer) -> None:
+        more = True
+        while more:
+            self._count_memory(peer, 0)
+            events = await self._stream.read()
+            more, pending = not self._stream.done, b""
+            for frames in self._translator.encode(events, last=not more):
+                pending += frames
+                if len(pending) > PIECE_BYTES:
+                    self._count_memory(peer, len(pending) + sum(len(event.data) for event in events))
+                    await peer.send(body_message(pending))
+                    pending = b""
+            del events
+            await peer.send(body_message(pending or KEEP_ALIVE, more))
+
+    def _count_memory(self, peer: Peer, being_sent: int) -> None:
+        size = self._translator.size + being_sent
+        peer.hold(size if size > SMALL_BYTES else 0)
