@@ -22,6 +22,7 @@ from benchmarks import neighbours
 from benchmarks.neighbours.client import Client
 from benchmarks.neighbours.container import container
 from benchmarks.neighbours.greedy import FAILURES, Greedy
+from benchmarks.neighbours.quiet import PATIENCE_SECONDS
 from benchmarks.neighbours.report import report
 from tests.support.loop_disk import LoopDisk
 from tests.support.servers import ROOT, Server, free_port
@@ -52,12 +53,15 @@ def start_server(python, folder, disk, stack):
     return server
 
 
-async def phase(server, disk, seconds):
+async def phase(server, disk, seconds, greedy=None):
     """Has the quiet tenant work for this long, or until the server dies, and watches the server meanwhile."""
     argv = sys.executable, "-m", "benchmarks.neighbours.quiet", server.url
     quiet = await asyncio.create_subprocess_exec(*argv, stdin=PIPE, stdout=PIPE, cwd=ROOT)
+    load = None
     try:
         await quiet.stdout.readline()
+        if greedy:  # it goes on until the quiet tenant's last job has ended
+            load = asyncio.create_task(greedy.work(seconds + PATIENCE_SECONDS))
         began, peak, least_free = time.monotonic(), 0, disk.free_bytes()
         while time.monotonic() < began + seconds and server.process.poll() is None:
             status = Path(f"/proc/{server.process.pid}/status").read_text()
@@ -72,6 +76,10 @@ async def phase(server, disk, seconds):
         with suppress(ProcessLookupError):
             quiet.kill()
         await quiet.wait()
+        if load:
+            load.cancel()
+            with suppress(asyncio.CancelledError):
+                await load
     return SimpleNamespace(
         **seen, seconds=lasted, peak=peak, least_free=least_free, exit_code=server.process.poll(), hangs=False
     )
@@ -95,13 +103,7 @@ async def measure(server, disk, seconds):
             problems = []
         except FAILURES as error:
             problems = [f"the greedy tenant's set-up failed: {error!r}"]
-        load = asyncio.create_task(greedy.work(seconds + 5))  # also while the quiet one starts and ends
-        try:
-            beside = await phase(server, disk, seconds)
-        finally:
-            load.cancel()
-            with suppress(asyncio.CancelledError):
-                await load
+        beside = await phase(server, disk, seconds, greedy)
     beside.hangs = not await answers(server)  # now that the load has gone
     return problems + report(alone, beside, greedy)
 
