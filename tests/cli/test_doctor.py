@@ -44,7 +44,17 @@ def doctor(tmp_path):
 def test_a_fresh_folder_works_and_stays_empty(doctor, tmp_path):
     report = doctor()
     assert report.failed == {}
-    parts = ["catalog", "coordinator", "models", "object store", "ripgrep", "sandbox", "settings", "store"]
+    parts = [
+        "capacity",
+        "catalog",
+        "coordinator",
+        "models",
+        "object store",
+        "ripgrep",
+        "sandbox",
+        "settings",
+        "store",
+    ]
     assert sorted(report.ok) == parts
     assert report.ok["sandbox"].startswith("bubblewrap")
     assert "ANTHROPIC_API_KEY" in report.warned["models"]

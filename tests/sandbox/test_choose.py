@@ -6,8 +6,7 @@ import pytest
 from delphi_agent.errors import ConfigError
 from delphi_agent.sandbox import choose
 from delphi_agent.sandbox.base import SandboxError, SandboxSpec
-from delphi_agent.sandbox.cgroups import own_cgroups
-from delphi_agent.sandbox.choose import choose_backend, diagnose
+from delphi_agent.sandbox.choose import choose_backend
 from delphi_agent.settings.schema import Settings
 from tests.support.sandboxes import LIMITS, settings_for
 
@@ -33,21 +32,24 @@ async def test_docker_comes_next(broken_bwrap, request):
     assert (await choose_backend(settings)).name == "docker"
 
 
-async def test_the_host_is_never_chosen_unasked(broken_bwrap, no_docker):
+async def test_the_host_is_never_chosen_unasked(broken_bwrap, no_docker, caplog):
     assert await choose_backend(Settings(environ=no_docker)) is None
     with pytest.raises(ConfigError, match=r"PI_SANDBOX=bubblewrap.*No permissions"):
         await choose_backend(Settings(sandbox="bubblewrap"))
     with pytest.raises(ConfigError, match="PI_SANDBOX=docker"):
         await choose_backend(Settings(sandbox="docker", environ=no_docker))
-    findings = await diagnose(Settings(environ=no_docker))
-    assert [finding[:2] for finding in findings] == [("bubblewrap", False), ("docker", False)]
-    assert "AppArmor" in findings[0][2]
+    assert "bubblewrap: The sandbox did not start: bwrap: No permissions" in caplog.text
+    assert "docker: Cannot connect" in caplog.text
 
 
-async def test_rlimits_are_not_enough_for_tenants_unless_asked_for(monkeypatch, no_docker):
-    monkeypatch.setattr(choose, "own_cgroups", lambda: None)
+async def test_rlimits_are_not_enough_for_tenants_unless_asked_for(monkeypatch, no_docker, caplog):
+    def refuse():
+        raise SandboxError("The true cause.")
+
+    monkeypatch.setattr(choose, "require_cgroups", refuse)
     assert (await choose_backend(Settings(environ=no_docker))).name == "bubblewrap"
     assert await choose_backend(Settings(auth="keys", environ=no_docker)) is None
+    assert "starve another's. The true cause." in caplog.text
     assert (await choose_backend(Settings(auth="keys", sandbox="bubblewrap"))).name == "bubblewrap"
 
 
@@ -69,27 +71,3 @@ async def test_a_server_that_lives_under_usr_is_hidden(tmp_path, monkeypatch):
     await sandbox.run(["bash", "-c", f"ls -A {folder}; test -s /usr/bin/tac || echo hidden"], chunks.append)
     await sandbox.close()
     assert chunks == [b"hidden\n"]
-
-
-def test_cgroups_v2_files(tmp_path, monkeypatch):
-    """On plain folders: this shows what is written where, not that a kernel obeys it."""
-    own = tmp_path / "mount" / "delphi.service"
-    own.mkdir(parents=True)
-    (tmp_path / "cgroup").write_text("0::/delphi.service\n")
-    (tmp_path / "mountinfo").write_text(
-        f"1 2 0:3 / {own.parent} rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
-    )
-    (own / "cgroup.type").write_text("domain\n")
-    (own / "cgroup.controllers").write_text("cpu io memory pids\n")
-    monkeypatch.setattr("time.sleep", lambda seconds: None)
-
-    (own / "cgroup.procs").write_text(f"1\n{os.getpid()}\n")
-    assert own_cgroups(tmp_path) is None
-
-    (own / "cgroup.procs").write_text(f"{os.getpid()}\n")
-    child = own_cgroups(tmp_path).child(LIMITS).folders["cpu"]
-    assert (own / "delphi-server" / "cgroup.procs").read_text() == "0"
-    assert (own / "cgroup.subtree_control").read_text() == "+cpu +memory +pids"
-    assert child.parent == own
-    written = {path.name: path.read_text() for path in child.iterdir()}
-    assert written == {"cpu.max": "100000 100000", "memory.max": str(LIMITS.memory), "pids.max": "48"}

@@ -48,8 +48,11 @@ async def node_running(command, settings, workspace):
 
 
 def leftovers(backend, pid):
-    cgroups = getattr(backend, "cgroups", None)
-    folders = [Path(tempfile.gettempdir()), *(cgroups.folders.values() if cgroups else [])]
+    cgroups = backend.pool.cgroups
+    folders = [
+        Path(tempfile.gettempdir()),
+        *(pool.parent for pool in (cgroups.folders.values() if cgroups else [])),
+    ]
     return [path for folder in folders for path in folder.glob(f"delphi-*-{pid}-*")]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from delphi_agent.capacity.disk import Disk
 from delphi_agent.sandbox.base import Backend, Sandbox, SandboxError, SandboxSpec
 from delphi_agent.sandbox.choose import choose_backend
 from tests.support.sandboxes import LIMITS, MB, is_running, unique_sleep, until
@@ -33,7 +34,7 @@ class Box:
 
     @property
     def has_cgroups(self):
-        return self.backend.name == "docker" or bool(self.backend.cgroups)
+        return self.backend.name == "docker" or bool(self.backend.pool.cgroups)
 
     async def require_own_processes(self):
         """Goes before anything that would do harm outside a process namespace."""
@@ -52,7 +53,9 @@ async def opened(settings, **limits):
         (skills / "note").write_text("a skill")
         if backend.owner:
             os.chown(workspace, *backend.owner)
-        sandbox = await backend.start(SandboxSpec(workspace, replace(LIMITS, **limits), {"/skills": skills}))
+        share = (await asyncio.to_thread(Disk, "disk", workspace)).share()
+        spec = SandboxSpec(workspace, replace(LIMITS, **limits), {"/skills": skills}, disk_share=share)
+        sandbox = await backend.start(spec)
         try:
             yield Box(backend, sandbox, workspace)
         finally:
@@ -170,8 +173,8 @@ async def test_closing_ends_running_commands_and_leaves_nothing(settings):
             await box.run("true")
     await until(lambda: not is_running(sleep) and len(os.listdir("/proc/self/fd")) <= descriptors)
     assert not list(Path(tempfile.gettempdir()).glob(f"delphi-*-{os.getpid()}-*"))
-    if cgroups := getattr(box.backend, "cgroups", None):
-        assert not list(cgroups.folders["memory"].glob(f"delphi-*-{os.getpid()}-*"))
+    if cgroups := box.backend.pool.cgroups:
+        assert not list(cgroups.folders["memory"].glob(f"*/delphi-*-{os.getpid()}-*"))
 
 
 async def test_disk_limit(settings):

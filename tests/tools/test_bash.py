@@ -10,6 +10,7 @@ from delphi_agent.tools import capture
 from delphi_agent.tools.bash import BASH, run_command
 from delphi_agent.tools.output import MAX_BYTES
 from delphi_agent.tools.paths import locate, open_file
+from delphi_agent.tools.saved_outputs import MAX_SAVED_FILES
 from tests.support.sandboxes import MB, is_running, tool_context, unique_sleep, until
 
 
@@ -107,7 +108,7 @@ async def test_endless_output_takes_bounded_memory_and_disk(bash, context, updat
     assert max(map(len, updates)) <= capture.UPDATE_CHARACTERS
     for _ in range(20):
         await bash("seq 3000")
-    assert len(list((await context.environment.mounts())["/outputs"].iterdir())) == capture.MAX_SAVED_FILES
+    assert len(list((await context.environment.mounts())["/outputs"].iterdir())) == MAX_SAVED_FILES
 
 
 async def test_a_descendant_that_holds_the_pipe_is_drained_until_it_falls_silent(bash, context):

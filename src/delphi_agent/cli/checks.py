@@ -3,12 +3,14 @@
 import asyncio
 import errno
 import os
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Literal
 
 from delphi_agent.backends import make_store
+from delphi_agent.capacity.plan import measure_capacity
 from delphi_agent.catalog.discovery import find_skills
 from delphi_agent.catalog.documents import Problem
 from delphi_agent.catalog.resources import find_resources
@@ -19,8 +21,8 @@ from delphi_agent.coordination.redis_connection import Connection
 from delphi_agent.errors import ConfigError, Unavailable
 from delphi_agent.llm.catalog import ModelCatalog
 from delphi_agent.llm.registry import Providers
-from delphi_agent.sandbox.base import NO_SANDBOX_HINT, SandboxError
-from delphi_agent.sandbox.choose import diagnose
+from delphi_agent.sandbox.base import SandboxError, in_megabytes
+from delphi_agent.sandbox.choose import choose
 from delphi_agent.sandbox.programs import output_of, ripgrep
 from delphi_agent.settings.load import check_exposure, load_settings
 from delphi_agent.settings.schema import Settings
@@ -82,15 +84,28 @@ async def _models(settings: Settings) -> Findings:
             yield "warn", f"{variable}, which api-keys lists, is not set."
 
 
+async def _capacity(settings: Settings) -> Findings:
+    capacity = measure_capacity(settings.memory_limit)
+    memory, descriptors, tasks = capacity.limits
+    most_tasks = "any number of" if tasks == sys.maxsize else f"{tasks:,}"
+    yield "ok", f"{in_megabytes(memory)} of memory, {descriptors:,} descriptors, {most_tasks} tasks"
+    yield (
+        "ok",
+        f"budgets: {in_megabytes(capacity.sandbox_memory)} for up to {capacity.sandboxes.size:,} sandboxes, "
+        f"{in_megabytes(capacity.memory.size)} for requests, {capacity.connections.size:,} connections",
+    )
+
+
 async def _sandbox(settings: Settings) -> Findings:
-    findings = [found for found in await diagnose(settings) if settings.sandbox in (found[0], None)]
-    for name, works, detail in findings:
-        if works:  # the server takes the first
-            yield "warn" if name == "none" else "ok", f"{name}: {detail}"
-            return
-        yield "FAIL" if settings.sandbox else "warn", f"{name}: {detail}"
-    if not settings.sandbox:
-        yield "warn", NO_SANDBOX_HINT
+    choice = await choose(settings, measure_capacity(settings.memory_limit))
+    for cause in choice.passed_over:
+        yield "warn", cause
+    if not choice.backend:
+        yield "warn", "Commands are off until one of these is mended."
+        return
+    yield "warn" if choice.backend.name == "none" else "ok", f"{choice.backend.name}: {choice.detail}"
+    for warning in choice.warnings:
+        yield "warn", warning
 
 
 async def _ripgrep(settings: Settings) -> Findings:
@@ -167,6 +182,7 @@ def _check_folder(folder: Path, variable: str) -> None:
 CHECKS = {
     "settings": _settings,
     "models": _models,
+    "capacity": _capacity,
     "sandbox": _sandbox,
     "ripgrep": _ripgrep,
     "store": _store,

@@ -167,11 +167,19 @@ class Connection:
         await self._learn_epoch(await self._connection())
 
     async def check_version(self) -> str:
-        """The server's version. Raises ConfigError if it is too old."""
+        """The server's version. Raises ConfigError if it is too old, or of a kind that cannot serve."""
         hello = await self.call("HELLO", 2)
         version: str = hello[hello.index(b"version") + 1].decode()
         if [int(part) for part in version.split(".")[:2]] < [6, 2]:
             raise ConfigError(f"Redis {version} is too old: version 6.2 or later is needed.")
+        mode, role = (hello[hello.index(name) + 1].decode() for name in (b"mode", b"role"))
+        if mode != "standalone":
+            raise ConfigError(
+                f"Redis at {self._address} is in {mode} mode, which is not supported. "
+                "Set REDIS_URL to one primary that has `cluster-enabled no`."
+            )
+        if role != "master":
+            raise ConfigError(f"Redis at {self._address} is a replica. Set REDIS_URL to its primary.")
         return version
 
     def disconnect(self) -> None:

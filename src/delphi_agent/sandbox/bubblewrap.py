@@ -10,10 +10,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from delphi_agent.sandbox import layout, scripts
-from delphi_agent.sandbox.base import BIN, NOBODY, Sandbox, SandboxError, SandboxSpec, refuse_network
+from delphi_agent.capacity.budget import Budget
+from delphi_agent.sandbox import inside, layout, scripts
+from delphi_agent.sandbox.base import (
+    BIN,
+    NOBODY,
+    OnWait,
+    Sandbox,
+    SandboxError,
+    SandboxSpec,
+    refuse_network,
+    sandbox_threads,
+)
 from delphi_agent.sandbox.cgroups import Cgroups
 from delphi_agent.sandbox.leftovers import sweep_scratch
+from delphi_agent.sandbox.pool import Pool
 from delphi_agent.sandbox.programs import ripgrep, spawn
 from delphi_agent.sandbox.seccomp import seccomp_filter
 from delphi_agent.sandbox.shell import ShellSandbox
@@ -31,39 +42,42 @@ FROM_ROOT = (
     *("--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--cap-add", "CAP_SYS_ADMIN"),
     *("--", "unshare", "--pid", "--fork", "--mount-proc", f"--setuid={NOBODY}", f"--setgid={NOBODY}", "--"),
 )
-JOIN_CGROUPS = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shift; exec "$@"'
 
 
 class BubblewrapBackend:
     name = "bubblewrap"
 
-    def __init__(self, cgroups: Cgroups | None, private: Sequence[Path] = ()) -> None:
-        """Without `cgroups`, limits are rlimits. `private` are the server's files and folders."""
+    def __init__(self, pool: Pool, private: Sequence[Path] = ()) -> None:
+        """If the pool has no cgroups, limits are rlimits. `private` are the server's files. Blocks."""
         program = shutil.which("bwrap")
         if not program:
             raise SandboxError("bwrap is not installed. Install it: apt install bubblewrap.")
-        self.cgroups = cgroups
+        self.pool = pool
         self.private = layout.exposed(private)
         self.owner = (NOBODY, NOBODY) if os.geteuid() == 0 else None
         self.argv = [program, *NAMESPACES, *layout.system()]
 
-    async def start(self, spec: SandboxSpec) -> Sandbox:
+    @property
+    def outputs(self) -> Budget:
+        return self.pool.outputs
+
+    async def start(self, spec: SandboxSpec, on_wait: OnWait | None = None) -> Sandbox:
         refuse_network(spec, self.name)
-        return await BubblewrapSandbox(spec, self).open()
+        return await BubblewrapSandbox(spec, self).open(on_wait)
 
     async def sweep(self) -> None:
         await asyncio.to_thread(sweep_scratch)
-        if self.cgroups:
-            await asyncio.to_thread(self.cgroups.sweep)
+        await asyncio.to_thread(self.pool.sweep)
 
 
 class BubblewrapSandbox(ShellSandbox):
     def __init__(self, spec: SandboxSpec, backend: BubblewrapBackend) -> None:
-        super().__init__(spec)
+        super().__init__(spec, backend.pool)
         self._backend = backend
         self._cgroups: Cgroups | None = None
+        self._kills_at_end = 0, True  # what the group last said of kills for memory, and of their cause
         self._init: int | None = None  # the id that the sandbox's first process has on the host
-        if not backend.cgroups:
+        if not backend.pool.cgroups:
             # These hold per process. CPU is a total: the tenant's share of half an hour.
             limits = spec.limits
             seconds = max(1, limits.cpu_quota * 1800 // 100_000)
@@ -82,7 +96,8 @@ class BubblewrapSandbox(ShellSandbox):
             try:
                 argv = [*self._backend.argv, "--info-fd", str(info_writer)]
                 for path, text in layout.OWN_FILES.items():
-                    argv += ["--perms", "0644", "--file", holding(text.encode()), path]
+                    mode = "0755" if text.startswith("#!") else "0644"
+                    argv += ["--perms", mode, "--file", holding(text.encode()), path]
                 if program := seccomp_filter():
                     argv += ["--seccomp", holding(program)]
                 argv += layout.hide(self._backend.private)
@@ -95,25 +110,41 @@ class BubblewrapSandbox(ShellSandbox):
             self._init = json.loads(info.read() or "{}").get("child-pid")
         return process
 
-    def end(self) -> None:
-        # Process 1 of a namespace can be reaped only after all the others, and bwrap waits for it.
+    def kill(self) -> None:
         if self._init and self.process.poll() is None:
             with suppress(ProcessLookupError):
                 os.kill(self._init, signal.SIGKILL)
-        self.process.wait()
-        if self._cgroups:
-            self._cgroups.remove()
+
+    def end(self) -> None:
+        self.kill()
+        self.process.wait()  # process 1 of a namespace is reaped after all the others, and bwrap waits for it
+        if cgroups := self._cgroups:
+            if kills := cgroups.memory_kills():
+                self._kills_at_end = kills, cgroups.reached_own_limit()
+            self._cgroups = None
+            cgroups.remove()
 
     async def memory_kills(self, status: int) -> int:
-        return self._cgroups.memory_kills() if self._cgroups else 0
+        return self._cgroups.memory_kills() if self._cgroups else self._kills_at_end[0]
+
+    def reached_own_limit(self) -> bool:
+        return self._cgroups.reached_own_limit() if self._cgroups else self._kills_at_end[1]
+
+    async def memory_used(self) -> int | None:
+        if self._backend.pool.cgroups or not (root := await self.root()):
+            return None
+        return await sandbox_threads.run(inside.memory_used, root)
+
+    async def root(self) -> Path | None:
+        return Path(f"/proc/{self._init}/root") if self._init and self.alive else None
 
     def _spawn_limited(self, argv: list[str], descriptors: list[int]) -> subprocess.Popen[bytes]:
-        if not self._backend.cgroups:
-            return spawn(argv, {}, descriptors)
-        self._cgroups = self._backend.cgroups.child(self.spec.limits)
-        joining = ["/bin/sh", "-c", JOIN_CGROUPS, "sh", *self._cgroups.entrances(), "--"]
+        pool = self._backend.pool
+        if not (pool.cgroups and self.place):
+            return spawn([*scripts.entering(), *argv], {}, descriptors)
+        self._cgroups = pool.make_cgroups(self.place, self.spec.limits)
         try:
-            return spawn([*joining, *argv], {}, descriptors)
+            return spawn([*scripts.entering(self._cgroups.entrances()), *argv], {}, descriptors)
         except SandboxError:
             self._cgroups.remove()
             raise

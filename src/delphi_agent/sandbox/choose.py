@@ -1,82 +1,193 @@
-"""Picks the back end that works on this host."""
+"""Picks the back end that works on this host, and that can do what the agents' settings ask for."""
 
 import asyncio
+import json
+import logging
 import os
+import shutil
 import tempfile
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from delphi_agent.capacity.plan import Capacity
+from delphi_agent.capacity.plan import Capacity, measure_capacity
 from delphi_agent.errors import ConfigError
-from delphi_agent.sandbox.base import Backend, Limits, SandboxError, SandboxSpec
+from delphi_agent.sandbox.base import Backend, Limits, SandboxError, SandboxSpec, in_megabytes
 from delphi_agent.sandbox.bubblewrap import BubblewrapBackend
-from delphi_agent.sandbox.cgroups import own_cgroups
+from delphi_agent.sandbox.cgroups import require_cgroups
 from delphi_agent.sandbox.docker import DockerBackend
 from delphi_agent.sandbox.host import HostBackend
 from delphi_agent.sandbox.leftovers import Scratch
+from delphi_agent.sandbox.pool import Pool
+from delphi_agent.sandbox.programs import output_of
+from delphi_agent.sandbox.remedies import mend_bubblewrap
 from delphi_agent.settings.schema import Settings
 
+log = logging.getLogger(__name__)
+
 TRIAL_LIMITS = Limits(cpu_quota=100_000, memory=1 << 27, pids=32, disk=1 << 20)
-MEND_BUBBLEWRAP = (
-    "It needs bubblewrap 0.7 or later and the right to make namespaces, which containers and Ubuntu's "
-    "AppArmor (kernel.apparmor_restrict_unprivileged_userns) may withhold."
-)
-MEND_CGROUPS = (
-    "Run the server as root or in a systemd unit with Delegate=yes, or set PI_SANDBOX=bubblewrap to accept "
-    "per-process limits."
-)
+DOCKER_KEYS = ("image", "network")
+LIMIT_KEYS = ("cpu_quota", "memory_limit", "pids_limit")
+CANNOT_HONOUR = {"bubblewrap": DOCKER_KEYS, "docker": (), "none": (*DOCKER_KEYS, *LIMIT_KEYS)}
+
+
+@dataclass
+class Choice:
+    backend: Backend | None = None
+    detail: str = ""
+    warnings: list[str] = field(default_factory=list)  # what limits the back end that was chosen
+    passed_over: list[str] = field(default_factory=list)  # why each earlier one does not work
 
 
 async def choose_backend(settings: Settings, capacity: Capacity | None = None) -> Backend | None:
     """The back end that PI_SANDBOX names, or else the first that works. None means no commands."""
-    if settings.sandbox == "none":
-        return HostBackend()
-    for name, attempt in CANDIDATES.items():
-        if settings.sandbox in (name, None):
-            try:
-                backend, _ = await attempt(settings)
-            except SandboxError as error:
-                if settings.sandbox:
-                    raise ConfigError(f"PI_SANDBOX={name} does not work here. {error}") from error
-            else:
-                return backend
-    return None
+    choice = await choose(
+        settings, capacity or await asyncio.to_thread(measure_capacity, settings.memory_limit)
+    )
+    for line in [*choice.passed_over, *choice.warnings]:
+        log.warning("Sandbox: %s", line)
+    return choice.backend
 
 
-async def diagnose(settings: Settings) -> list[tuple[str, bool, str]]:
-    """For each back end: its name, whether it works, and a detail or how to mend it."""
-    findings = []
-    for name, attempt in CANDIDATES.items():
+async def choose(settings: Settings, capacity: Capacity) -> Choice:
+    """Raises ConfigError if the settings ask for what this host cannot do."""
+    needs_docker = _asked_for(settings, DOCKER_KEYS)
+    names: list[str] = [settings.sandbox] if settings.sandbox else ["bubblewrap", "docker"]
+    passed_over = []
+    for name in ["docker"] if needs_docker and not settings.sandbox else names:
+        if ignored := _asked_for(settings, CANNOT_HONOUR[name]):
+            raise ConfigError(
+                f"PI_SANDBOX={name} cannot honour {', '.join(ignored)}. "
+                "Unset PI_SANDBOX, or remove the setting."
+            )
         try:
-            findings.append((name, True, (await attempt(settings))[1]))
+            choice = await ATTEMPTS[name](settings, capacity)
         except SandboxError as error:
-            findings.append((name, False, str(error)))
-    if settings.sandbox == "none":
-        findings.append(("none", True, "commands run on this host, with nothing to confine them"))
-    return findings
+            if settings.sandbox:
+                raise ConfigError(f"PI_SANDBOX={name} does not work here. {error}") from error
+            if needs_docker:
+                raise ConfigError(
+                    f"{needs_docker[0]} needs Docker, which does not work here. {error}"
+                ) from error
+            passed_over.append(f"{name}: {error}")
+        else:
+            assert choice.backend
+            await _try_agents(settings, choice.backend)
+            return replace(choice, passed_over=passed_over)
+    return Choice(passed_over=passed_over)
 
 
-async def _bubblewrap(settings: Settings) -> tuple[Backend, str]:
-    backend = BubblewrapBackend(await asyncio.to_thread(own_cgroups), _server_files(settings))
-    workspace = Scratch()
+async def _bubblewrap(settings: Settings, capacity: Capacity) -> Choice:
     try:
-        sandbox = await backend.start(SandboxSpec(workspace.path, TRIAL_LIMITS))
-        await sandbox.close()
+        cgroups, no_cgroups = await asyncio.to_thread(require_cgroups), ""
     except SandboxError as error:
-        raise SandboxError(f"{str(error).rstrip('.')}. {MEND_BUBBLEWRAP}") from error
-    finally:
-        workspace.remove()
-    if backend.cgroups:
-        return backend, f"limits through cgroups v{backend.cgroups.version}"
+        cgroups, no_cgroups = None, str(error)
+    pool = await asyncio.to_thread(Pool, capacity, cgroups)
+    backend = await asyncio.to_thread(lambda: BubblewrapBackend(pool, _server_files(settings)))
+    try:
+        await _try(backend)
+    except SandboxError as error:
+        mend = await asyncio.to_thread(mend_bubblewrap, str(error))
+        raise SandboxError(f"{str(error).rstrip('.')}. {mend}".strip()) from error
+    if cgroups:
+        await asyncio.to_thread(cgroups.sweep)
+        return Choice(backend, f"limits through cgroups v{cgroups.version}", _unreachable(settings, pool))
     if settings.auth and settings.sandbox != "bubblewrap":
-        raise SandboxError(f"Without cgroups one tenant's commands could starve another's. {MEND_CGROUPS}")
-    return backend, "limits per process (rlimits), since this process may not make cgroups"
+        raise SandboxError(
+            f"With PI_AUTH it needs cgroups, or one tenant's commands could starve another's. {no_cgroups} "
+            "Or set PI_SANDBOX=bubblewrap to accept limits per process."
+        )
+    return Choice(backend, "limits per process (rlimits)", [f"bubblewrap has no cgroups. {no_cgroups}"])
 
 
-async def _docker(settings: Settings) -> tuple[Backend, str]:
+async def _docker(settings: Settings, capacity: Capacity) -> Choice:
+    program = await asyncio.to_thread(shutil.which, "docker")
+    if not program:
+        raise SandboxError("Docker is not installed.")
     variables = {name: value for name, value in settings.environ.items() if name.startswith("DOCKER_")}
-    backend = DockerBackend(settings.sandbox_image, {**os.environ, **variables})
-    await backend.check(backend.image)
-    return backend, f"image {backend.image}"
+    environ = {**os.environ, **variables}
+    daemon = json.loads(await output_of([program, "info", "--format={{json .}}"], environ, timeout=10))
+    if errors := daemon.get("ServerErrors"):
+        raise SandboxError(" ".join(errors))
+    pool = Pool(capacity, memory=daemon.get("MemTotal", 0) * 3 // 4)
+    backend = DockerBackend(program, settings.sandbox_image, environ, pool)
+    await _try(backend)
+    warnings = _unreachable(settings, pool)
+    # Docker drops a limit that its kernel cannot enforce, and starts the container all the same.
+    features = dict(zip(LIMIT_KEYS, ("CpuCfsQuota", "MemoryLimit", "PidsLimit"), strict=True))
+    if dropped := tuple(key for key in LIMIT_KEYS if daemon.get(features[key]) is False):
+        problem = (
+            f"The Docker daemon cannot enforce {', '.join(dropped).replace('_', '-')}, since it lacks cgroup "
+            "controllers. `docker info` says which."
+        )
+        if asked := _asked_for(settings, dropped):
+            raise ConfigError(f"{asked[0]} cannot be honoured. {problem}")
+        if settings.auth and not settings.sandbox:
+            raise SandboxError(f"{problem} Set PI_SANDBOX=docker to accept that.")
+        warnings.append(problem)
+    return Choice(backend, f"image {backend.image}", warnings)
+
+
+async def _none(settings: Settings, capacity: Capacity) -> Choice:
+    return Choice(HostBackend(Pool(capacity)), "commands run on this host, with nothing to confine them")
+
+
+async def _try(backend: Backend, key: str = "", value: str | int = "") -> None:
+    """Starts a sandbox. Given one of an agent's settings, it starts it with that, and runs a command."""
+    workspace = await asyncio.to_thread(Scratch)
+    spec = SandboxSpec(workspace.path, TRIAL_LIMITS)
+    if isinstance(value, int):
+        spec = replace(spec, limits=replace(TRIAL_LIMITS, **{key.removesuffix("_limit"): value}))
+    elif key:
+        spec = replace(spec, image=value) if key == "image" else replace(spec, network=value)
+    try:
+        sandbox = await backend.start(spec)
+        try:
+            if key and (status := await sandbox.run(["true"], lambda _: None)):
+                raise SandboxError(f"The command `true` ended with status {status}.")
+        finally:
+            await sandbox.close()
+    finally:
+        await asyncio.to_thread(workspace.remove)
+
+
+async def _try_agents(settings: Settings, backend: Backend) -> None:
+    """Tries each image and network, and each limit that is lower than those that are known to work."""
+    known = {"memory_limit": TRIAL_LIMITS.memory, "pids_limit": TRIAL_LIMITS.pids}
+    tried = set()
+    for agent, key, value in _agent_settings(settings, (*DOCKER_KEYS, *known)):
+        if (key, value) not in tried and (isinstance(value, str) or value < known[key]):
+            tried.add((key, value))
+            try:
+                await _try(backend, key, value)
+            except SandboxError as error:
+                raise ConfigError(
+                    f"No command can run with {_named(agent, key)} = {value}. {error}"
+                ) from error
+
+
+def _unreachable(settings: Settings, pool: Pool) -> list[str]:
+    """A limit is only a ceiling, so one that this node cannot reach does not stop the start."""
+    return [
+        f"{_named(agent, key)} is more than the {in_megabytes(pool.most_each)} that one tenant can get here."
+        for agent, key, value in _agent_settings(settings, ("memory_limit",))
+        if int(value) > pool.most_each
+    ]
+
+
+def _agent_settings(settings: Settings, keys: tuple[str, ...]) -> list[tuple[str, str, str | int]]:
+    """The agent, key and value of each of these keys that is set."""
+    found = [
+        (name, key, getattr(agent.sandbox, key)) for name, agent in settings.pi.agents.items() for key in keys
+    ]
+    return [(name, key, value) for name, key, value in found if value and (key, value) != ("network", "none")]
+
+
+def _asked_for(settings: Settings, keys: tuple[str, ...]) -> list[str]:
+    return [_named(agent, key) for agent, key, _ in _agent_settings(settings, keys)]
+
+
+def _named(agent: str, key: str) -> str:
+    return f"pi.agents.{agent}.sandbox.{key.replace('_', '-')}"
 
 
 def _server_files(settings: Settings) -> list[Path]:
@@ -94,4 +205,4 @@ def _server_files(settings: Settings) -> list[Path]:
     ]
 
 
-CANDIDATES = {"bubblewrap": _bubblewrap, "docker": _docker}
+ATTEMPTS = {"bubblewrap": _bubblewrap, "docker": _docker, "none": _none}

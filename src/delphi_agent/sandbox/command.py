@@ -2,13 +2,30 @@
 
 import asyncio
 import signal
+import time
 from collections.abc import Callable
 
+from delphi_agent.capacity.budget import current_tenant
 from delphi_agent.sandbox.pipes import Reader
 
 KILLED = 128 + signal.SIGKILL
 CHUNK = 1 << 16
 DRAIN_SECONDS = 3  # the longest that a talkative background process holds up its call
+READ_SECONDS = 0.001  # between two reads of output, over all commands
+UNHEARD_READ_SECONDS = 0.01  # for output that is thrown away
+READS_AT_START, READS_AT_END = 2, 16  # that wait for no turn. The latter empty the largest pipe
+
+_next_read: dict[str, float] = {}  # by tenant
+
+
+def _book_read(seconds: float) -> float:
+    """How long to wait for the tenant's next turn. Tenants with much output share the reads equally."""
+    global _next_read
+    now, tenant = time.monotonic(), current_tenant.get()
+    turn = max(_next_read.get(tenant, now), now)
+    others = {name: until for name, until in _next_read.items() if until > now and name != tenant}
+    _next_read = {**others, tenant: turn + seconds * (1 + len(others))}
+    return _next_read[tenant] - now
 
 
 class Command:
@@ -16,16 +33,23 @@ class Command:
 
     def __init__(self, output: Reader, report: Reader, on_output: Callable[[bytes], None]) -> None:
         self.group: int | None = None
-        self._output = output
+        self.output = output
         self._report = report
         self._on_output: Callable[[bytes], None] | None = on_output
         self._status: int | None = None
         self._chunks = 0
+        self._free_until = READS_AT_START
+        self._pause: asyncio.Future[None] | None = None
         self._pump = asyncio.create_task(self._read())
 
     @property
     def running(self) -> bool:
         return bool(self.group) and self._status is None
+
+    @property
+    def over(self) -> bool:
+        """Whether its call has ended. A background process may still hold its output open."""
+        return self._on_output is None
 
     async def started(self) -> bool:
         self.group = await self._report.number()
@@ -35,29 +59,45 @@ class Command:
         if self._status is None:
             status = await self._report.number()
             self._status = KILLED if status is None else status
+            self._report.close()
         return self._status
 
     async def drain(self, silence: float, longest: float = DRAIN_SECONDS) -> None:
         """Waits for the end of the output, or for silence if a background process holds it open."""
+        self._hurry()
         for _ in range(round(longest / silence)):
             chunks = self._chunks
             await asyncio.wait([self._pump], timeout=silence)
-            if self._pump.done() or self._chunks == chunks:
+            if self._pump.done() or (self._chunks == chunks and not self._pause):
                 break
         self._on_output = None
 
     async def close(self) -> None:
         self._on_output = None
-        self._output.close()
+        self.output.close()
         self._report.close()
-        await self._pump
+        self._hurry()
+        await asyncio.shield(self._pump)
+
+    def _hurry(self) -> None:
+        self._free_until = self._chunks + READS_AT_END
+        if self._pause:
+            self._pause.cancel()
 
     async def _read(self) -> None:
         """Goes on after the call, so that a background process is not killed by a broken pipe."""
-        while chunk := await self._output.read(CHUNK):
+        while chunk := await self.output.read(CHUNK):
             self._chunks += 1
             if self._on_output:
                 self._on_output(chunk)
-            # The pauses keep endless output, in large pieces or small, from taking the server's core.
-            if self._chunks > 1 or len(chunk) == CHUNK:
-                await asyncio.sleep(0.001 if self._on_output else 0.01)
+            if self._chunks >= self._free_until:
+                await self._wait_for_turn()
+
+    async def _wait_for_turn(self) -> None:
+        """Keeps endless output, in large pieces or small, from taking the server's core."""
+        self.output.pause_reading()
+        self._pause = asyncio.get_running_loop().create_future()
+        seconds = _book_read(READ_SECONDS) + (0 if self._on_output else UNHEARD_READ_SECONDS)
+        await asyncio.wait([self._pause], timeout=seconds)
+        self._pause = None
+        self.output.resume_reading()

@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -10,20 +11,23 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from delphi_agent.capacity.budget import Budget
 from delphi_agent.sandbox import scripts
 from delphi_agent.sandbox.base import (
     BIN,
     NOBODY,
     WORKSPACE,
+    OnWait,
     Sandbox,
     SandboxError,
     SandboxSpec,
     sandbox_threads,
 )
-from delphi_agent.sandbox.cgroups import count_memory_kills
-from delphi_agent.sandbox.command import KILLED
+from delphi_agent.sandbox.cgroups import count_in
+from delphi_agent.sandbox.command import KILLED, Command
 from delphi_agent.sandbox.leftovers import is_abandoned, new_name, sweep_scratch
 from delphi_agent.sandbox.pipes import Reader, Writer
+from delphi_agent.sandbox.pool import Pool
 from delphi_agent.sandbox.programs import output_of, ripgrep, spawn
 from delphi_agent.sandbox.shell import ANSWER_SECONDS, ShellSandbox
 
@@ -31,25 +35,43 @@ LABEL = "delphi.sandbox"
 MEMORY_EVENTS = "/sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control"
 # Docker closes the output when the process that it started ends, which would kill background processes.
 LINGER = "exec >&- 2>&-; while kill -0 -- -$!; do sleep 1; done"
+# The container's own cgroup, read by its keeper, since it may be on another kernel. Caches do not count.
+MEMORY_USED = """
+cd /sys/fs/cgroup; cd memory
+read -r answer <memory.current || read -r answer <memory.usage_in_bytes || answer=0
+while read -r name value; do
+  case $name in active_file | inactive_file | slab_reclaimable) ((answer -= value)) ;; esac
+done <memory.stat
+((answer > 0)) || answer=0
+cd /
+"""
+CLIENT_MEMORY = 12 << 20  # of one `docker` process, beside the server
+# `docker run` fills in those that it is not given from ~/.docker/config.json, passwords included.
+PROXY_VARIABLES = [
+    case(f"{kind}_proxy") for kind in ("http", "https", "ftp", "all", "no") for case in (str.lower, str.upper)
+]
 
 
 class DockerBackend:
     name = "docker"
 
-    def __init__(self, image: str, environ: Mapping[str, str]) -> None:
+    def __init__(self, program: str, image: str, environ: Mapping[str, str], pool: Pool) -> None:
         """`environ` is for the `docker` command, which passes none of it on."""
-        program = shutil.which("docker")
-        if not program:
-            raise SandboxError("Docker is not installed.")
         self.program = program
+        self.pool = pool
+        self._proxies: dict[str, dict[str, str]] = {}  # by image: the values that it sets itself
         self.image = image
         self.environ = environ
         self.owner = (NOBODY, NOBODY) if os.geteuid() == 0 else None
 
+    @property
+    def outputs(self) -> Budget:
+        return self.pool.outputs
+
     async def check(self, image: str) -> None:
         """Raises unless the daemon answers and has the image. Nothing is ever pulled."""
         try:
-            await self.docker("image", "inspect", "--format={{.Id}}", "--", image, timeout=5)
+            found = await self.docker("image", "inspect", "--format={{json .Config.Env}}", "--", image)
         except SandboxError as error:
             if "no such image" not in str(error).lower():
                 raise
@@ -57,12 +79,17 @@ class DockerBackend:
                 f"Docker has no image {image!r}. Pull it, or build the default one with "
                 f"`docker build -t {image} -f deploy/sandbox.Dockerfile deploy`."
             ) from None
+        own = dict(variable.partition("=")[::2] for variable in json.loads(found) or [])
+        self._proxies[image] = {name: own.get(name, "") for name in PROXY_VARIABLES}
 
-    async def start(self, spec: SandboxSpec) -> Sandbox:
+    async def start(self, spec: SandboxSpec, on_wait: OnWait | None = None) -> Sandbox:
+        image = spec.image or self.image
+        if image not in self._proxies:
+            await self.check(image)
         try:
-            return await DockerSandbox(spec, self).open()
+            return await DockerSandbox(spec, self, self._proxies[image]).open(on_wait)
         except SandboxError:
-            await self.check(spec.image or self.image)
+            await self.check(image)
             raise
 
     async def sweep(self) -> None:
@@ -81,11 +108,18 @@ class DockerBackend:
 
 
 class DockerSandbox(ShellSandbox):
-    setup = f"PATH=$PATH:{BIN}"
+    least_memory = 2 * CLIENT_MEMORY
     silence = 0.3  # output and exit status travel apart through the daemon
 
-    def __init__(self, spec: SandboxSpec, backend: DockerBackend) -> None:
-        super().__init__(spec)
+    def __init__(self, spec: SandboxSpec, backend: DockerBackend, proxies: Mapping[str, str]) -> None:
+        super().__init__(spec, backend.pool)
+        self.setup = f"PATH=$PATH:{BIN}; unset {' '.join(name for name in proxies if not proxies[name])}"
+        self._proxies = proxies
+        self._clients: dict[Reader, subprocess.Popen[bytes]] = {}  # of `docker exec`, by their output
+        self._root: Path | None = None
+        self._root_sought = False
+        # No cgroup encloses all containers, so the kernel can only hold each one to the budget of all.
+        self._memory = min(spec.limits.memory, backend.pool.memory.whole)
         self._backend = backend
         self._name = new_name()
 
@@ -104,8 +138,10 @@ class DockerSandbox(ShellSandbox):
             f"--network={spec.network}",
             f"--user={uid}:{gid}",
             f"--cpu-quota={max(limits.cpu_quota, 1000)}",
-            f"--memory={limits.memory}",
-            f"--memory-swap={limits.memory}",
+            f"--memory={self._memory}",
+            f"--memory-swap={self._memory}",
+            *("--oom-score-adj=500", "--cpu-shares=128"),
+            *(f"--env={name}={value}" for name, value in self._proxies.items()),
             f"--pids-limit={limits.pids}",
             f"--tmpfs=/tmp:exec,mode=1777,size={limits.tmp}",
             f"--shm-size={limits.tmp // 2}",
@@ -131,31 +167,60 @@ class DockerSandbox(ShellSandbox):
         process = await sandbox_threads.run(self._spawn, *arguments)
         output, report = Reader(process.stdout), Reader(process.stderr)
         Writer(process.stdin).write((script + LINGER).encode(errors="replace"), last=True)
-        self.background(_reap(process))
+        self._clients[output] = process
+        self.background(self._reap(output))
         return output, report
 
+    async def hand_over(self, command: Command) -> None:
+        """The daemon throws the output away once its client is gone."""
+        if client := self._clients.get(command.output):
+            client.kill()
+
     async def memory_kills(self, status: int) -> int:
-        if status != KILLED:
+        if status != KILLED or not self.alive:
             return 0
         with suppress(SandboxError):
             code = f"cat {MEMORY_EVENTS}; true"
-            return count_memory_kills(await self._backend.docker("exec", self._name, "bash", "-c", code))
+            return count_in(await self._backend.docker("exec", self._name, "bash", "-c", code), "oom_kill")
         return 0
 
+    def reached_own_limit(self) -> bool:
+        return self._memory == self.spec.limits.memory
+
+    async def memory_used(self) -> int:
+        return await self.ask_number(MEMORY_USED) + max(len(self._clients) - 1, 0) * CLIENT_MEMORY
+
+    async def root(self) -> Path | None:
+        """Never waits for the daemon, so the first walks go without it."""
+        if not self._root_sought:
+            self._root_sought = True
+            self.background(self._find_root())
+        return self._root
+
+    async def _find_root(self) -> None:
+        """There is none if the daemon runs on another kernel, or the server in a container."""
+        with suppress(SandboxError, OSError):
+            pid = await self._backend.docker("inspect", "--format={{.State.Pid}}", self._name)
+            root = Path(f"/proc/{pid.strip()}/root")
+            if await sandbox_threads.run(self.spec.workspace.samefile, f"{root}{WORKSPACE}"):
+                self._root = root
+
+    async def _reap(self, output: Reader) -> None:
+        client = self._clients[output]
+        try:
+            while client.poll() is None:
+                await asyncio.sleep(0.1)
+        finally:
+            del self._clients[output]
+            if client.poll() is None:
+                client.kill()
+                await sandbox_threads.run(client.wait)
+
     def _spawn(self, *arguments: str) -> subprocess.Popen[bytes]:
-        return spawn([self._backend.program, *arguments], self._backend.environ)
+        return spawn([*scripts.entering(), self._backend.program, *arguments], self._backend.environ)
 
 
 def _mount(source: Path, inside: str, *options: str) -> str:
     fields = io.StringIO()
     csv.writer(fields).writerow(["type=bind", f"source={source.resolve()}", f"target={inside}", *options])
     return "--mount=" + fields.getvalue().strip()
-
-
-async def _reap(process: subprocess.Popen[bytes]) -> None:
-    try:
-        while process.poll() is None:
-            await asyncio.sleep(0.5)
-    finally:
-        process.kill()
-        await sandbox_threads.run(process.wait)

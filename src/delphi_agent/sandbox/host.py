@@ -5,10 +5,12 @@ import os
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 
+from delphi_agent.capacity.budget import Budget
 from delphi_agent.sandbox import scripts
-from delphi_agent.sandbox.base import WORKSPACE, Sandbox, SandboxSpec, refuse_network
+from delphi_agent.sandbox.base import WORKSPACE, OnWait, Sandbox, SandboxSpec, refuse_network
 from delphi_agent.sandbox.command import Command
 from delphi_agent.sandbox.leftovers import sweep_scratch
+from delphi_agent.sandbox.pool import Pool
 from delphi_agent.sandbox.programs import SYSTEM_PATH, ripgrep, spawn
 from delphi_agent.sandbox.shell import ANSWER_SECONDS, ShellSandbox
 
@@ -17,9 +19,18 @@ class HostBackend:
     name = "none"
     owner: tuple[int, int] | None = None
 
-    async def start(self, spec: SandboxSpec) -> Sandbox:
+    def __init__(self, pool: Pool | None = None) -> None:
+        """Without a `pool` it is only fit for searches, which save no output."""
+        self.pool = pool
+
+    @property
+    def outputs(self) -> Budget:
+        assert self.pool
+        return self.pool.outputs
+
+    async def start(self, spec: SandboxSpec, on_wait: OnWait | None = None) -> Sandbox:
         refuse_network(spec, self.name)
-        return await HostSandbox(spec).open()
+        return await HostSandbox(spec, self.pool).open(on_wait)
 
     async def sweep(self) -> None:
         await asyncio.to_thread(sweep_scratch)
@@ -31,7 +42,7 @@ class HostSandbox(ShellSandbox):
         self.pipes = str(self.scratch.path)
         (self.scratch.path / "rg").symlink_to(ripgrep())
         path = os.pathsep.join([*os.get_exec_path(), SYSTEM_PATH, self.pipes])
-        return spawn(scripts.keeper(), {"PATH": path})
+        return spawn([*scripts.entering(), *scripts.keeper()], {"PATH": path})
 
     def end(self) -> None:
         try:

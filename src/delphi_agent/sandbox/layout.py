@@ -17,19 +17,23 @@ OWN_FILES = {
     "/etc/passwd": f"nobody:x:{NOBODY}:{NOBODY}::/tmp:/bin/bash\n",
     "/etc/group": f"nogroup:x:{NOBODY}:\n",
     "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+    # The system call is off (see seccomp.py). With --posix the command writes the blocks instead.
+    f"{BIN}/fallocate": (
+        '#!/bin/sh\n/usr/bin/fallocate "$@" 2>/dev/null || exec /usr/bin/fallocate --posix "$@"\n'
+    ),
 }
 
 
 def system() -> list[str]:
     """The host's programs, read-only."""
-    options = ["--proc", "/proc", "--dev", "/dev", "--dir", "/etc"]
+    options = ["--proc", "/proc", "--dev", "/dev", "--dir", "/etc", "--dir", BIN]
     for folder in SYSTEM_FOLDERS:
         if os.path.islink(folder):
             options += ["--symlink", os.readlink(folder), folder]
         elif os.path.isdir(folder):
             options += ["--ro-bind", folder, folder]
     shared = [str(path) for pattern in SHARED_ETC for path in Path("/etc").glob(pattern)]
-    path = f"{SYSTEM_PATH}:{BIN}"
+    path = f"{BIN}:{SYSTEM_PATH}"
     if not shutil.which("python3", path=SYSTEM_PATH):
         # The host's only Python is the server's, from pyenv or uv. Its packages, in a venv, stay outside.
         shared.append(sys.base_prefix)

@@ -15,6 +15,11 @@ def new_name() -> str:
     return f"delphi-{_pid_space()}-{os.getpid()}-{secrets.token_hex(6)}"
 
 
+def shared_name(pid: int, number: int) -> str:
+    """A name that several processes can work out, for something that lasts as long as the process `pid`."""
+    return f"delphi-{_pid_space()}-{pid}-{number % (1 << 48):012x}"
+
+
 def is_abandoned(name: str) -> bool:
     """Whether the process that made this name is known to be dead."""
     match = re.fullmatch(rf"delphi-{_pid_space()}-(\d{{1,9}})-[0-9a-f]{{12}}", name)

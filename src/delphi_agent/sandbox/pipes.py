@@ -6,15 +6,24 @@ time its number may already stand for a file that another thread has opened.
 
 import asyncio
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
+
+from delphi_agent.sandbox.base import sandbox_threads
 
 
 def _without_blocking(pipe: IO[bytes] | None) -> IO[bytes]:
     assert pipe
     os.set_blocking(pipe.fileno(), False)
     return pipe
+
+
+def _open_new_fifo(path: Path) -> IO[bytes]:
+    """A named pipe that the sandbox's user can open. It ends once a writer has come and gone. Blocks."""
+    os.mkfifo(path)
+    path.chmod(0o666)
+    return os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0)
 
 
 class Reader(asyncio.StreamReader):
@@ -25,15 +34,13 @@ class Reader(asyncio.StreamReader):
         self.set_transport(self)  # type: ignore[arg-type]  # it only pauses and resumes one
         self.resume_reading()
 
-    @classmethod
-    def of_new_fifo(cls, path: Path) -> "Reader":
-        """A named pipe that the sandbox's user can write to. It ends once a writer has come and gone."""
-        os.mkfifo(path)
-        path.chmod(0o622)
-        return cls(os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0))
+    @property
+    def closed(self) -> bool:
+        return self._pipe.closed
 
     def pause_reading(self) -> None:
-        self._events.remove_reader(self._pipe.fileno())
+        if not self._pipe.closed:
+            self._events.remove_reader(self._pipe.fileno())
 
     def resume_reading(self) -> None:
         if not self._pipe.closed:
@@ -94,3 +101,33 @@ class Writer:
         if not self._pipe.closed:
             self._events.remove_writer(self._pipe.fileno())
             self._pipe.close()
+
+
+class Fifos:
+    """The named pipes of one sandbox's commands."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._count = 0
+        self._names: dict[Reader, str] = {}
+
+    def name_of(self, reader: Reader) -> str:
+        return self._names.get(reader, "gone")
+
+    async def open_pair(self) -> tuple[Reader, Reader]:
+        """Also removes those that have been closed. Must not be cancelled."""
+        self._count += 1
+        names = f"{self._count}.output", f"{self._count}.report"
+        unused = [self._names.pop(reader) for reader in list(self._names) if reader.closed]
+
+        def make() -> list[IO[bytes]]:
+            for name in unused:
+                (self._folder / name).unlink(missing_ok=True)
+            with ExitStack() as undo:
+                pipes = [undo.enter_context(_open_new_fifo(self._folder / name)) for name in names]
+                undo.pop_all()
+            return pipes
+
+        output, report = map(Reader, await sandbox_threads.run(make))
+        self._names.update(zip((output, report), names, strict=True))
+        return output, report

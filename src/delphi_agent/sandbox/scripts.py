@@ -3,10 +3,9 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
-from delphi_agent.sandbox.base import Limits
-
 # The keeper holds a sandbox open. It runs each request from its input (a length, then that much code) and
-# answers with the status. Its input ends when the server does, however that dies, and then it kills the rest.
+# answers with the status, or with $answer if the code sets it.
+# Its input ends when the server does, however that dies, and then it kills the rest.
 # In a real sandbox it is process 1, which no signal from inside can reach. On the host it knows its commands'
 # process groups instead, and forgets empty ones before their ids can be used again.
 # kill_tree kills a group and the groups that its processes started, as `timeout` does. It stops each first,
@@ -39,6 +38,9 @@ kill_tree() {
 kill_all() {
   if [ $$ = 1 ]; then kill -9 -1; else for group in ${!groups[@]}; do kill_tree $group; done; fi
 }
+signal_all() {
+  [ $$ = 1 ] && kill -$1 -1
+}
 has_tasks() {
   [ $$ = 1 ] && tasks=(/proc/[0-9]*/task/*) && [ ${#tasks[@]} -ge $1 ]
 }
@@ -52,17 +54,32 @@ trap kill_all EXIT
 exec 2>/dev/null
 echo 0
 while read -r length && IFS= read -r -N "$length" request; do
+  answer=
   eval "$request"
-  echo $?
+  echo ${answer:-$?}
 done
 """
+
+
+# Runs before a sandbox's first program. When memory runs out, the kernel then takes that before the server.
+# The arguments up to `--` are the cgroups to join.
+ENTER = """
+echo 500 2>/dev/null >/proc/self/oom_score_adj
+while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done
+shift
+exec "$@"
+"""
+
+
+def entering(cgroups: Sequence[str] = ()) -> list[str]:
+    return ["/bin/sh", "-c", ENTER, "sh", *cgroups, "--"]
 
 
 def keeper() -> list[str]:
     return ["bash", "--norc", "-c", KEEPER]
 
 
-def command(argv: Sequence[str], env: Mapping[str, str], folder: str, limits: Limits, setup: str) -> str:
+def command(argv: Sequence[str], env: Mapping[str, str], folder: str, largest_file: int, setup: str) -> str:
     """Runs `argv` in a process group of its own, with all its output on stdout.
 
     stderr gets two lines: the id of the group, and then the exit status.
@@ -75,8 +92,8 @@ def command(argv: Sequence[str], env: Mapping[str, str], folder: str, limits: Li
 trap : HUP INT TERM
 set -m
 (
-  echo 1000 2>/dev/null >/proc/self/oom_score_adj
-  ulimit -c 0 -f {-(-limits.disk // 1024)}
+  echo 600 2>/dev/null >/proc/self/oom_score_adj
+  ulimit -c 0 -f {-(-largest_file // 1024)}
   {setup}
   export LANG=C.UTF-8 {variables}
   [ -x {folder} ] || chmod u+rwx {folder}

@@ -7,20 +7,35 @@ import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self
 
 from delphi_agent.sandbox import scripts
-from delphi_agent.sandbox.base import WORKSPACE, SandboxError, SandboxSpec, sandbox_threads
+from delphi_agent.sandbox.base import (
+    WORKSPACE,
+    OnWait,
+    SandboxError,
+    SandboxSpec,
+    in_megabytes,
+    sandbox_threads,
+)
 from delphi_agent.sandbox.command import Command
-from delphi_agent.sandbox.disk import DiskMeter
+from delphi_agent.sandbox.disk import DISK_SHORT, DiskMeter, over_limit
 from delphi_agent.sandbox.leftovers import Scratch
-from delphi_agent.sandbox.pipes import Reader, Writer
+from delphi_agent.sandbox.pipes import Fifos, Reader, Writer
+from delphi_agent.sandbox.pool import Place, Pool
 from delphi_agent.tasks import cancel_all, uninterrupted
 
 START_SECONDS = 60
 ANSWER_SECONDS = 10  # a keeper that takes longer is given up, with its sandbox
 KILL_SECONDS = 2  # likewise, for a command that does not report its death
-DISK_CHECK_SECONDS = 0.1
+WATCH_SECONDS = 0.2
+QUICK_WALK_SECONDS = 0.05  # on a short disk, commands are paused for the rest of a walk that takes longer
+# These two bound the server's descriptors.
+MOST_COMMANDS = 4  # at a time. Others wait
+MOST_LEFT_OPEN = 3  # outputs of ended calls that background processes still hold
+STOPPED = "The sandbox has stopped. The next command gets a new one, with an empty /tmp."
+MEMORY_SHORT = "A process was killed: the server is short of memory for commands. Run less at a time."
 
 
 class ShellSandbox(ABC):
@@ -30,21 +45,27 @@ class ShellSandbox(ABC):
     pipes = "/run/delphi/pipes"  # where the keeper sees the scratch folder
     setup = ""  # shell code that runs before each command
     silence = 0.1  # how long to wait for more output from what a command left running
+    least_memory = 2 << 20  # what an idle sandbox counts for
 
     scratch: Scratch
     process: subprocess.Popen[bytes]
 
-    def __init__(self, spec: SandboxSpec) -> None:
+    def __init__(self, spec: SandboxSpec, pool: Pool | None) -> None:
         self.spec = spec
+        self.notices: list[str] = []
+        self.pool = pool
+        self.place: Place | None = None
+        self._disk = spec.disk_share and DiskMeter(spec.workspace, spec.limits.disk, spec.disk_share)
+        self._stopped_because: str | None = None
+        self._turns = asyncio.Semaphore(MOST_COMMANDS)
         self._connected = False
         self._asking = asyncio.Lock()
         self._closing: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._commands: list[Command] = []
-        self._fifos = 0
         self._running = 0
+        self._has_run = False
         self._watching = False
-        self._notices: list[str] = []
         self._memory_kills = 0
 
     @abstractmethod
@@ -62,11 +83,36 @@ class ShellSandbox(ABC):
         """How many processes the kernel has killed for memory so far. Asked after each command."""
         return 0
 
+    def reached_own_limit(self) -> bool:
+        """Whether those kills were for the sandbox's own limit, and not for that of all sandboxes."""
+        return True
+
+    async def memory_used(self) -> int | None:
+        """None if the pool measures it through cgroups, or if it cannot be measured."""
+        return None
+
+    async def root(self) -> Path | None:
+        """Where the host sees the sandbox's file system, if it does."""
+        return None
+
+    def kill(self) -> None:  # noqa: B027
+        """Begins to end everything inside, if there is a quicker way than `end`. Must not block."""
+
     @property
     def alive(self) -> bool:
         return self._closing is None and self.process.poll() is None
 
-    async def open(self) -> Self:
+    @property
+    def overdrawn(self) -> bool:
+        return bool(self._disk and self._disk.overdrawn)
+
+    async def wait_for_turn(self, on_wait: OnWait | None = None) -> None:
+        if self.pool and self.place:
+            await self.pool.wait_for_turn(self.place, on_wait)
+
+    async def open(self, on_wait: OnWait | None = None) -> Self:
+        if self.pool:
+            self.place = await self.pool.enter(self.least_memory, self._stop, on_wait)
         try:
             await uninterrupted(self._connect())
             async with asyncio.timeout(START_SECONDS):
@@ -75,11 +121,11 @@ class ShellSandbox(ABC):
                 complaint = (await self._complaints.read()).decode(errors="replace").strip()
         except OSError as error:
             complaint = str(error) or f"no answer in {START_SECONDS} s"
-        except asyncio.CancelledError:
+        except BaseException:
             await self.close()
             raise
         await self.close()
-        raise SandboxError(f"The sandbox did not start: {complaint}")
+        raise SandboxError(self._stopped_because or f"The sandbox did not start: {complaint}")
 
     async def run(
         self,
@@ -88,9 +134,20 @@ class ShellSandbox(ABC):
         env: Mapping[str, str] | None = None,
         read_only: bool = False,
     ) -> int:
-        script = scripts.command(argv, env or {}, self.folder, self.spec.limits, self.setup)
-        if "\0" in script:
-            raise SandboxError("A command cannot hold a NUL character. Write it as an escape: printf '\\0'.")
+        async with self._turns:
+            largest_file = self._disk.largest_file if self._disk else self.spec.limits.disk
+            script = scripts.command(argv, env or {}, self.folder, largest_file, self.setup)
+            if "\0" in script:
+                raise SandboxError(
+                    "A command cannot hold a NUL character. Write it as an escape: printf '\\0'."
+                )
+            status = await self._run(script, on_output, read_only)
+        if not read_only:
+            for notice in await self._limits_hit(status, largest_file):
+                on_output(f"\n[{notice}]\n".encode())
+        return status
+
+    async def _run(self, script: str, on_output: Callable[[bytes], None], read_only: bool) -> int:
         starting = asyncio.create_task(self._start(script, on_output))
         self._running += 1
         try:
@@ -103,9 +160,6 @@ class ShellSandbox(ABC):
             raise
         finally:
             self._running -= 1
-        if not read_only:
-            for notice in await self._limits_hit(status):
-                on_output(f"\n[{notice}]\n".encode())
         return status
 
     async def busy(self) -> bool:
@@ -117,13 +171,15 @@ class ShellSandbox(ABC):
     async def close(self) -> None:
         if self._connected:
             await uninterrupted(self._closed())
+        else:
+            self._leave_pool()
 
     async def dispatch(self, script: str) -> tuple[Reader, Reader]:
         """Starts a command's script, and gives its stdout and stderr."""
-        self._fifos += 1
-        names = f"{self._fifos}.output", f"{self._fifos}.report"
-        output, report = [Reader.of_new_fifo(self.scratch.path / name) for name in names]
-        stdout, stderr = (shlex.quote(f"{self.pipes}/{name}") for name in names)
+        output, report = await self._fifos.open_pair()
+        stdout, stderr = (
+            shlex.quote(f"{self.pipes}/{self._fifos.name_of(pipe)}") for pipe in (output, report)
+        )
         try:
             await self.ask(f"({script}) </dev/null >{stdout} 2>{stderr} & disown")
         except SandboxError:
@@ -132,8 +188,17 @@ class ShellSandbox(ABC):
             raise
         return output, report
 
+    async def hand_over(self, command: Command) -> None:
+        """Lets a process inside throw away a background process's output, so that the server need not."""
+        fifo = shlex.quote(f"{self.pipes}/{self._fifos.name_of(command.output)}")
+        # Opening it for writing too keeps the open for reading from waiting for a writer.
+        await self.ask(f"{{ cat <&4 >/dev/null & disown; }} 3<>{fifo} 4<{fifo} 3>&-")
+
     async def ask(self, code: str) -> bool:
         """Runs shell code in the keeper, and tells whether it succeeded. Must not be cancelled."""
+        return await self.ask_number(code) == 0
+
+    async def ask_number(self, code: str) -> int:
         request = code.encode(errors="replace")
         async with self._asking:
             if self.alive:
@@ -141,9 +206,9 @@ class ShellSandbox(ABC):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(ANSWER_SECONDS):
                         if (status := await self._answers.number()) is not None:
-                            return status == 0
+                            return status
         self._begin_closing()
-        raise SandboxError("The sandbox has stopped. The next command gets a new one, with an empty /tmp.")
+        raise self._failure(STOPPED)
 
     def background(self, work: Coroutine[Any, Any, None]) -> None:
         """Runs `work` until it ends or the sandbox closes."""
@@ -153,7 +218,6 @@ class ShellSandbox(ABC):
 
     async def _connect(self) -> None:
         def prepare() -> None:
-            self._disk = DiskMeter(self.spec.workspace, self.spec.limits.disk)
             self.scratch = Scratch()
             try:
                 self.process = self.launch()
@@ -165,7 +229,26 @@ class ShellSandbox(ABC):
         self._answers = Reader(self.process.stdout)
         self._complaints = Reader(self.process.stderr)
         self._requests = Writer(self.process.stdin)
+        self._fifos = Fifos(self.scratch.path)
         self._connected = True
+        if self._stopped_because:
+            self._begin_closing()
+
+    def _stop(self, reason: str) -> None:
+        self._stopped_because = reason
+        self.notices.append(reason)
+        if self._connected:
+            self.kill()
+            self._begin_closing()
+
+    def _failure(self, usual_reason: str) -> SandboxError:
+        if self._stopped_because in self.notices:
+            self.notices.remove(self._stopped_because)
+        return SandboxError(self._stopped_because or usual_reason)
+
+    def _leave_pool(self) -> None:
+        if self.pool and self.place:
+            self.pool.leave(self.place)
 
     def _begin_closing(self) -> asyncio.Task[None]:
         self._closing = self._closing or asyncio.create_task(self._close())
@@ -180,28 +263,47 @@ class ShellSandbox(ABC):
             self.scratch.remove()
 
         self._requests.close()
-        await sandbox_threads.run(end)
+        try:
+            await sandbox_threads.run(end)
+        finally:
+            self._leave_pool()
         self._answers.close()
         self._complaints.close()
         await cancel_all(self._tasks)
-        for command in self._commands:
+        for command in list(self._commands):
             await command.close()
 
     async def _start(self, script: str, on_output: Callable[[bytes], None]) -> Command:
-        if not any(command.running for command in self._commands):  # or else the crowd may be that call's
-            await self._make_room()
+        if self._has_run and not any(command.running for command in self._commands):
+            await self._make_room()  # only now, or else the crowd may be that of a call under way
+        await self._forget_ended_commands()
         try:
             command = Command(*await self.dispatch(script), on_output)
         except OSError as error:
-            raise SandboxError(f"The command could not be started: {error.strerror}.") from error
+            reason = f"The command could not be started: {error.strerror}." if self.alive else STOPPED
+            raise self._failure(reason) from error
         self._commands.append(command)
+        self._has_run = True
         if not self._watching:
             self._watching = True
-            self.background(self._watch_disk())
+            self.background(self._watch())
         if not await command.started():
-            raise SandboxError("The command could not be started: the sandbox was stopped or is full.")
+            raise self._failure("The command could not be started: the sandbox was stopped or is full.")
         await self.started(command)
         return command
+
+    async def _forget_ended_commands(self) -> None:
+        left_open = [command for command in self._commands if command.over and not command.output.closed]
+        surplus = left_open[:-MOST_LEFT_OPEN]
+        self._commands = [
+            command
+            for command in self._commands
+            if not (command.over and command.output.closed) and command not in surplus
+        ]
+        for command in surplus:
+            with suppress(SandboxError):
+                await self.hand_over(command)
+            await command.close()
 
     async def _make_room(self) -> None:
         """A fork bomb outlives its call, and would leave no room for any later command."""
@@ -209,7 +311,7 @@ class ShellSandbox(ABC):
         half = max(2, pids // 2)
         crowd = max(half, pids - max(8, pids // 8))
         if await self.ask(f"kill_crowd {crowd}"):
-            self._notices.append(f"Background processes were killed: they had reached the limit of {pids}.")
+            self.notices.append(f"Background processes were killed: they had reached the limit of {pids}.")
             while await self.ask(f"kill_crowd {half}"):
                 await asyncio.sleep(0.01)
 
@@ -224,37 +326,59 @@ class ShellSandbox(ABC):
             await self.close()
             await cancel_all([starting])
 
-    async def _limits_hit(self, status: int) -> list[str]:
-        if self.alive:
-            await uninterrupted(self._enforce_disk_limit())
-        if self.alive and (kills := await self.memory_kills(status)) > self._memory_kills:
+    async def _limits_hit(self, status: int, largest_file: int) -> list[str]:
+        limits = self.spec.limits
+        if self.alive and self._disk:
+            await self._disk.read_free_space()
+            if self._disk.worth_a_walk():
+                await self._enforce_disk_limits(self._disk)
+        if not self._stopped_because and (kills := await self.memory_kills(status)) > self._memory_kills:
             self._memory_kills = kills
-            self._notices.append(
-                f"A process was killed: the memory limit is {_size(self.spec.limits.memory)}."
-            )
+            own_limit = f"A process was killed: the memory limit is {in_megabytes(limits.memory)}."
+            self.notices.append(own_limit if self.reached_own_limit() else MEMORY_SHORT)
         if status == 128 + signal.SIGXFSZ:
-            self._notices.append(self._disk_notice)
-        notices, self._notices = self._notices, []
+            self.notices.append(DISK_SHORT if largest_file < limits.disk else over_limit(limits.disk))
+        notices, self.notices = self.notices, []
         return list(dict.fromkeys(notices))
 
-    @property
-    def _disk_notice(self) -> str:
-        return f"Stopped at the workspace's disk limit of {_size(self.spec.limits.disk)}. Delete some files."
-
-    async def _watch_disk(self) -> None:
+    async def _watch(self) -> None:
         """Lasts while anything runs, so that an idle sandbox costs nothing."""
+        wake, busy = asyncio.Event(), True
+        if self._disk:
+            self._disk.watch(wake)
+        try:
+            while busy or self._running:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(WATCH_SECONDS):
+                        await wake.wait()
+                wake.clear()
+                busy = bool(self._running) or await self.ask("is_busy")
+                if self._disk and self._disk.worth_a_walk():
+                    await self._enforce_disk_limits(self._disk)
+                if self.pool and self.place and (used := await self.memory_used()) is not None:
+                    self.pool.record(self.place, used)
+        except SandboxError:
+            pass
+        finally:
+            self._watching = False
+            if self._disk:
+                self._disk.unwatch()
+
+    async def _enforce_disk_limits(self, disk: DiskMeter) -> None:
+        urgent, paused = disk.near_the_end, False
+        walk = asyncio.create_task(disk.reason_to_stop(self.root))
+        try:
+            if urgent and not (await asyncio.wait([walk], timeout=QUICK_WALK_SECONDS))[0]:
+                paused = True
+                await self._tell("signal_all STOP")
+            if reason := await walk:
+                self.notices.append(reason)
+                await self._tell("kill_all")
+        finally:
+            await cancel_all([walk])
+            if paused:
+                await self._tell("signal_all CONT")
+
+    async def _tell(self, code: str) -> None:
         with suppress(SandboxError):
-            while self._running or await self.ask("is_busy") or self._running:
-                await asyncio.sleep(DISK_CHECK_SECONDS)
-                await self._enforce_disk_limit()
-        self._watching = False
-
-    async def _enforce_disk_limit(self) -> None:
-        with suppress(SandboxError):
-            if await self._disk.grew_past_limit():
-                self._notices.append(self._disk_notice)
-                await self.ask("kill_all")
-
-
-def _size(size: int) -> str:
-    return f"{size / (1 << 20):g} MB"
+            await uninterrupted(self.ask(code))

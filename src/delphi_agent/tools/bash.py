@@ -7,7 +7,6 @@ from delphi_agent.agent.tools import Arguments, Category, Interrupted, Output, T
 from delphi_agent.sandbox.base import SandboxError
 from delphi_agent.tools.capture import Capture
 from delphi_agent.tools.context import ToolContext
-from delphi_agent.tools.environment import OUTPUTS
 from delphi_agent.tools.output import MAX_BYTES, MAX_LINES
 
 DEFAULT_TIMEOUT_SECONDS = 600
@@ -23,8 +22,9 @@ async def run_command(
 ) -> Output:
     """Runs a program in the run's sandbox. A failure or a time-out is an error that keeps the output."""
     environment = context.environment
-    sandbox = await environment.sandbox()
-    capture = Capture(context.update, (await environment.mounts())[OUTPUTS])
+    sandbox = await environment.sandbox(on_wait=context.update)
+    assert environment.outputs
+    capture = Capture(context.update, environment.outputs)
     try:
         async with asyncio.timeout(min(timeout_seconds, MAX_TIMEOUT_SECONDS)):
             status = await sandbox.run(argv, capture.add, env)

@@ -2,26 +2,25 @@
 
 import asyncio
 import codecs
-import secrets
 from collections.abc import Callable
-from pathlib import Path
 
-from delphi_agent.tasks import uninterrupted
+from delphi_agent.sandbox.base import in_megabytes
 from delphi_agent.tools.environment import OUTPUTS
 from delphi_agent.tools.output import MAX_BYTES, tail
+from delphi_agent.tools.saved_outputs import SavedOutputs
 
 UPDATE_SECONDS = 0.1
+FLOOD_BYTES, FLOOD_UPDATE_SECONDS = 1 << 20, 1.0  # past this much output, updates come less often
 UPDATE_CHARACTERS = 4096
 MAX_SAVED_BYTES = 8 << 20  # of one command
-MAX_SAVED_FILES = 16  # of one run; the oldest go first
 
 
 class Capture:
     """Keeps the end for the result and the start for a file, and shows what is new as it arrives."""
 
-    def __init__(self, update: Callable[[str], None], folder: Path) -> None:
+    def __init__(self, update: Callable[[str], None], outputs: SavedOutputs) -> None:
         self._update = update
-        self._folder = folder
+        self._outputs = outputs
         self._start = bytearray()
         self._end = ""
         self._unshown = ""
@@ -31,16 +30,20 @@ class Capture:
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, chunk: bytes) -> None:
+        if len(self._start) == self._size < MAX_SAVED_BYTES:  # nothing is missing so far
+            kept = chunk[: MAX_SAVED_BYTES - self._size]
+            if self._outputs.reserve(len(kept)):
+                self._start += kept
         self._size += len(chunk)
         self._newlines += chunk.count(b"\n")
-        self._start += chunk[: MAX_SAVED_BYTES - len(self._start)]
         text = self._decoder.decode(chunk)
         self._end += text
         if len(self._end) > 4 * MAX_BYTES:
             self._end = self._end[-2 * MAX_BYTES :]
         self._unshown = (self._unshown + text)[-UPDATE_CHARACTERS:]
         if self._unshown and not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(UPDATE_SECONDS, self._show)
+            seconds = UPDATE_SECONDS if self._size < FLOOD_BYTES else FLOOD_UPDATE_SECONDS
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._show)
 
     def stop_updates(self) -> None:
         if self._timer:
@@ -51,13 +54,9 @@ class Capture:
         self.stop_updates()
         text, cut = tail(self._end + self._decoder.decode(b"", final=True))
         if not cut:
+            self._outputs.release(len(self._start))
             return text
-        try:
-            name = await uninterrupted(asyncio.to_thread(self._save))
-            part = "Full output" if self._size <= MAX_SAVED_BYTES else f"The first {MAX_SAVED_BYTES >> 20} MB"
-            saved = f"{part}: {OUTPUTS}/{name}"
-        except OSError as error:
-            saved = f"It could not be saved: {error.strerror}"
+        saved = await self._save()
         lines = self._newlines + (not text.endswith("\n"))
         return f"{text.rstrip()}\n\n[This is the end of {lines} lines, {self._size} bytes. {saved}]"
 
@@ -65,11 +64,14 @@ class Capture:
         text, self._unshown, self._timer = self._unshown, "", None
         self._update(text)
 
-    def _save(self) -> str:
-        saved = sorted(self._folder.iterdir(), key=lambda path: path.stat().st_mtime_ns)
-        for old in saved[: 1 - MAX_SAVED_FILES]:
-            old.unlink(missing_ok=True)
-        file = self._folder / f"{secrets.token_hex(4)}.log"
-        file.write_bytes(self._start)
-        file.chmod(0o644)
-        return file.name
+    async def _save(self) -> str:
+        if not self._start:
+            return "It was not saved: this tenant has its full share of the room for outputs"
+        try:
+            name = await self._outputs.save(self._start)
+        except OSError as error:
+            return f"It could not be saved: {error.strerror}"
+        whole = len(self._start) == self._size
+        return (
+            f"{'Full output' if whole else f'The first {in_megabytes(len(self._start))}'}: {OUTPUTS}/{name}"
+        )

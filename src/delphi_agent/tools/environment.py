@@ -5,11 +5,22 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 from delphi_agent.agent.tools import ToolError
-from delphi_agent.sandbox.base import NO_SANDBOX_HINT, Backend, Limits, Sandbox, SandboxError, SandboxSpec
+from delphi_agent.sandbox.base import (
+    NO_SANDBOX_HINT,
+    Backend,
+    Limits,
+    OnWait,
+    Sandbox,
+    SandboxError,
+    SandboxSpec,
+    sandbox_threads,
+)
+from delphi_agent.sandbox.disk import SHARE_USED
 from delphi_agent.sandbox.leftovers import Scratch
 from delphi_agent.tasks import uninterrupted
+from delphi_agent.tools.saved_outputs import SavedOutputs
 from delphi_agent.workspace.tree import Snapshot
-from delphi_agent.workspace.working_copy import Workspace
+from delphi_agent.workspace.working_copy import Workspace, WorkspaceFull
 
 OUTPUTS = "/outputs"  # where the whole output of a command is kept when its result shows only the end
 
@@ -30,11 +41,11 @@ class Environment:
         self.backend = backend
         self.limits = limits
         self.started = False  # whether a sandbox was ever started
+        self.outputs: SavedOutputs | None = None  # made with the first sandbox
         self._mounts = mounts
         self._image = image
         self._network = network
         self._sandbox: Sandbox | None = None
-        self._outputs: Scratch | None = None
         self._lock = asyncio.Lock()
 
     @property
@@ -50,20 +61,26 @@ class Environment:
     async def mounts(self) -> Mapping[str, Path]:
         """The read-only folders, by their path inside."""
         mounts = await self._mounts()
-        return {**mounts, OUTPUTS: self._outputs.path} if self._outputs else mounts
+        return {**mounts, OUTPUTS: self.outputs.path} if self.outputs else mounts
 
-    async def sandbox(self) -> Sandbox:
-        """Starts one on first use, and again after `stop` or if it broke."""
+    async def sandbox(self, on_wait: OnWait | None = None) -> Sandbox:
+        """Waits for the tenant's turn. Starts one on first use, and again after `stop` or if it broke."""
         if self.backend is None:
             raise ToolError(NO_SANDBOX_HINT)
-        async with self._lock:
+        try:
             if self._sandbox and self._sandbox.alive:
-                return self._sandbox
-            workspace = await self.workspace.path()
-            return await self._start(self.backend, workspace)
+                await self._sandbox.wait_for_turn(on_wait)
+            async with self._lock:
+                if self._sandbox and self._sandbox.alive:
+                    return self._sandbox
+                return await self._start(self.backend, await self.workspace.path(), on_wait)
+        except SandboxError as error:
+            raise ToolError(str(error)) from error
 
     async def snapshot(self) -> Snapshot:
         """Stores the files, though background processes may be at work on them."""
+        if self._sandbox and self._sandbox.overdrawn:
+            raise WorkspaceFull(SHARE_USED)  # so that the call is undone, and the space comes back
         return await self.workspace.snapshot(in_use=self._sandbox is not None and await self._sandbox.busy())
 
     async def stop(self) -> None:
@@ -76,25 +93,28 @@ class Environment:
         try:
             await self.stop()
         finally:
-            if outputs := self._outputs:
-                self._outputs = None
-                await uninterrupted(asyncio.to_thread(outputs.remove))
+            if outputs := self.outputs:
+                self.outputs = None
+                await outputs.remove()
 
-    async def _start(self, backend: Backend, workspace: Path) -> Sandbox:
-        if self._sandbox:
-            await self._sandbox.close()
-        if not self._outputs:
-            await uninterrupted(asyncio.to_thread(self._make_outputs))
-        spec = SandboxSpec(workspace, self.limits, await self.mounts(), self._image, self._network)
-        try:
-            self._sandbox = await backend.start(spec)
-        except SandboxError as error:
-            raise ToolError(str(error)) from error
+    async def _start(self, backend: Backend, workspace: Path, on_wait: OnWait | None) -> Sandbox:
+        if earlier := self._sandbox:
+            await earlier.close()
+        if not self.outputs:
+            await uninterrupted(self._make_outputs(backend))
+        mounts, share = await self.mounts(), self.workspace.disk_share
+        spec = SandboxSpec(workspace, self.limits, mounts, self._image, self._network, share)
+        self._sandbox = await backend.start(spec, on_wait)
+        if earlier:
+            self._sandbox.notices += earlier.notices  # such as why it was stopped
         self.started = True
         return self._sandbox
 
-    def _make_outputs(self) -> None:
-        self._outputs = Scratch()
+    async def _make_outputs(self, backend: Backend) -> None:
+        try:
+            self.outputs = SavedOutputs(await sandbox_threads.run(Scratch), backend.outputs)
+        except OSError as error:
+            raise SandboxError(f"The sandbox did not start: {error.strerror}.") from error
 
     async def _stop(self) -> None:
         async with self._lock:
