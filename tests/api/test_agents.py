@@ -19,7 +19,6 @@ AGENTS = {
     },
     "open": {"overridable": ["systemPrompt", "modelId", "tools"]},
     "small": {"sandbox": {"memory-limit": "64m"}},
-    "online": {"sandbox": {"network": "backend"}},
     "thrifty": {"limits": {"max-tokens": 1000, "max-turns": 3}},
     "steady": {"model-id": "claude", "fallback-model-id": "gpt"},
 }
@@ -148,12 +147,6 @@ def test_an_agents_memory_limit_holds_for_its_commands(server, llm):
     hungry = bash("x=$(head -c 100000000 /dev/zero | tr '\\0' x); echo ${#x}")
     assert Session(server).run(hungry, agent="open").results[0]["result"].strip() == "100000000"
     assert Session(server).run(hungry, agent="small").results[0]["isError"]
-
-
-def test_a_network_that_the_sandbox_cannot_give_fails_the_call_and_says_so(session):
-    run = session.run(bash("true"), agent="online")
-    assert (run.results[0]["isError"], "network" in run.results[0]["result"]) == (True, True)
-    assert run.answer == "ok"
 
 
 def test_the_token_limit_ends_a_run_and_counts_subagents(session):

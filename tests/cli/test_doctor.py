@@ -14,6 +14,7 @@ import pytest
 import redis
 
 from tests.support.api import Session, fresh
+from tests.support.coordination import RedisServer
 from tests.support.servers import API_KEY, DELPHI, clean_environment, free_port
 
 
@@ -138,3 +139,26 @@ def test_back_ends_that_refuse_are_faults(doctor, redis_url, mongodb_uri, s3):
     report = doctor(REDIS_URL=redis_url, MONGODB_URI=uri, **s3 | {"PI_WORKSPACE_S3_SK": API_KEY})
     assert sorted(report.failed) == ["object store", "store"]
     assert "MONGODB_URI" in report.failed["store"]
+
+
+def test_the_nodes_limits_and_budgets_are_shown(doctor):
+    said = doctor(PI_MEMORY_LIMIT="1500m").ok["capacity"]
+    assert said.startswith("1500 MB of memory")
+    assert "900 MB for up to" in said
+
+
+def test_an_agent_that_the_sandbox_cannot_serve_is_a_fault(doctor, tmp_path):
+    (tmp_path / "delphi.yaml").write_text("pi: {agents: {crm: {sandbox: {network: backend}}}}")
+    assert "pi.agents.crm.sandbox.network" in doctor().failed["sandbox"]
+
+
+@pytest.mark.parametrize("fault", ["cluster mode", "a replica"])
+def test_a_redis_that_cannot_serve_is_a_fault_and_stops_the_start(fault, doctor, launch, tmp_path):
+    options = {
+        "cluster mode": ["--cluster-enabled", "yes", "--cluster-port", free_port()],
+        "a replica": ["--replicaof", "127.0.0.1", free_port()],
+    }
+    with RedisServer(tmp_path, *options[fault]) as server:
+        assert fault in doctor(REDIS_URL=server.url).failed["coordinator"]
+        with pytest.raises(RuntimeError, match=fault):
+            launch(REDIS_URL=server.url)

@@ -1,14 +1,18 @@
+import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 from delphi_agent.errors import ConfigError
-from delphi_agent.sandbox import choose
+from delphi_agent.sandbox import bubblewrap, choose
 from delphi_agent.sandbox.base import SandboxError, SandboxSpec
 from delphi_agent.sandbox.choose import choose_backend
+from delphi_agent.sandbox.programs import output_of, ripgrep
 from delphi_agent.settings.schema import Settings
-from tests.support.sandboxes import LIMITS, settings_for
+from delphi_agent.tools.bash import BASH
+from tests.support.sandboxes import LIMITS, settings_for, tool_context
 
 
 @pytest.fixture
@@ -71,3 +75,61 @@ async def test_a_server_that_lives_under_usr_is_hidden(tmp_path, monkeypatch):
     await sandbox.run(["bash", "-c", f"ls -A {folder}; test -s /usr/bin/tac || echo hidden"], chunks.append)
     await sandbox.close()
     assert chunks == [b"hidden\n"]
+
+
+def with_agent(settings, **sandbox):
+    pi = type(settings.pi).model_validate({"agents": {"plain": {}, "crm": {"sandbox": sandbox}}})
+    return settings.model_copy(update={"pi": pi})
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value", "cause"),
+    [
+        ("bubblewrap", "image", "acme/pandas", "cannot honour"),
+        ("bubblewrap", "network", "backend", "cannot honour"),
+        ("bubblewrap", "pids-limit", 1, "No command can run"),
+        ("none", "image", "acme/pandas", "cannot honour"),
+        ("none", "memory-limit", "1g", "cannot honour"),
+        ("docker", "image", "absent-image", "no image 'absent-image'"),
+        ("docker", "network", "absent-network", "absent-network not found"),
+        ("docker", "pids-limit", 1, "No command can run"),
+    ],
+)
+async def test_a_setting_that_cannot_be_honoured_stops_the_start(settings, key, value, cause):
+    with pytest.raises(ConfigError, match=f"pi.agents.crm.sandbox.{key}") as caught:
+        await choose_backend(with_agent(settings, **{key: value}))
+    assert cause in str(caught.value)
+
+
+async def test_an_agent_that_needs_docker_gets_it_or_stops_the_start(request, no_docker):
+    settings = settings_for("docker", request).model_copy(update={"sandbox": None})
+    assert (await choose_backend(with_agent(settings, image=settings.sandbox_image))).name == "docker"
+    assert (await choose_backend(with_agent(settings, network="none"))).name == "bubblewrap"
+    with pytest.raises(ConfigError, match=r"crm\.sandbox\.image needs Docker.*Cannot connect"):
+        await choose_backend(with_agent(Settings(environ=no_docker), image="any"))
+
+
+async def test_docker_keeps_the_operators_proxies_out_and_uses_its_context(docker, tmp_path, monkeypatch):
+    monkeypatch.delenv("DOCKER_HOST", raising=False)
+    monkeypatch.setenv("HTTPS_PROXY", proxy := "http://operator:hunter2@127.0.0.1:9")
+    proxies = dict.fromkeys(["httpProxy", "httpsProxy", "ftpProxy", "allProxy", "noProxy"], proxy)
+    (tmp_path / "config.json").write_text(json.dumps({"proxies": {"default": proxies}}))
+    for words in (["create", "own", f"--docker=host={docker['DOCKER_HOST']}"], ["use", "own"]):
+        await output_of([shutil.which("docker"), f"--config={tmp_path}", "context", *words], {}, 30)
+    environ = {"DOCKER_CONFIG": str(tmp_path)}
+    settings = Settings(sandbox="docker", sandbox_image=docker["PI_SANDBOX_IMAGE"], environ=environ)
+    async with tool_context(tmp_path, settings) as context:
+        text = (await BASH.run({"command": "env | grep -ci proxy; cat /proc/*/environ"}, context)).text
+    assert text.startswith("0\n")
+    assert "HOSTNAME=sandbox" in text
+    assert "hunter2" not in text
+
+
+async def test_mountinfo_does_not_show_where_the_server_is_installed(tmp_path, monkeypatch):
+    (tmp_path / "secret-project").mkdir()
+    installed = Path(shutil.copy(ripgrep(), tmp_path / "secret-project"))
+    monkeypatch.setattr(bubblewrap, "ripgrep", lambda: installed)
+    async with tool_context(tmp_path, Settings(sandbox="bubblewrap")) as context:
+        text = (await BASH.run({"command": "rg /proc/self/mountinfo -e ."}, context)).text
+    assert "/workspace" in text
+    assert "secret-project" not in text

@@ -162,6 +162,7 @@ async def test_a_background_process_can_write_on_after_its_call(settings):
 async def test_closing_ends_running_commands_and_leaves_nothing(settings):
     sleep = unique_sleep()
     await choose_backend(settings)
+    folders = set(Path(tempfile.gettempdir()).glob(f"delphi-*-{os.getpid()}-*"))
     descriptors = len(os.listdir("/proc/self/fd"))
     async with opened(settings) as box:
         running = asyncio.create_task(box.run(sleep))
@@ -172,7 +173,7 @@ async def test_closing_ends_running_commands_and_leaves_nothing(settings):
         with pytest.raises(SandboxError, match="has stopped"):
             await box.run("true")
     await until(lambda: not is_running(sleep) and len(os.listdir("/proc/self/fd")) <= descriptors)
-    assert not list(Path(tempfile.gettempdir()).glob(f"delphi-*-{os.getpid()}-*"))
+    assert set(Path(tempfile.gettempdir()).glob(f"delphi-*-{os.getpid()}-*")) <= folders
     if cgroups := box.backend.pool.cgroups:
         assert not list(cgroups.folders["memory"].glob(f"*/delphi-*-{os.getpid()}-*"))
 

@@ -25,7 +25,7 @@ from delphi_agent.sandbox.base import (
 from delphi_agent.sandbox.cgroups import Cgroups
 from delphi_agent.sandbox.leftovers import sweep_scratch
 from delphi_agent.sandbox.pool import Pool
-from delphi_agent.sandbox.programs import ripgrep, spawn
+from delphi_agent.sandbox.programs import ripgrep, spawn, under_a_neutral_path
 from delphi_agent.sandbox.seccomp import seccomp_filter
 from delphi_agent.sandbox.shell import ShellSandbox
 
@@ -101,7 +101,9 @@ class BubblewrapSandbox(ShellSandbox):
                 if program := seccomp_filter():
                     argv += ["--seccomp", holding(program)]
                 argv += layout.hide(self._backend.private)
-                argv += layout.own_folders(self.spec, {self.pipes: self.scratch.path, f"{BIN}/rg": ripgrep()})
+                argv += layout.own_folders(
+                    self.spec, {self.pipes: self.scratch.path, f"{BIN}/rg": under_a_neutral_path(ripgrep())}
+                )
                 argv += FROM_ROOT if self._backend.owner else FROM_USER
                 process = self._spawn_limited([*argv, *scripts.keeper()], descriptors)
             finally:

@@ -51,17 +51,21 @@ class Cgroups:
     def child(self, limits: Limits) -> "Cgroups":
         """A new group for one sandbox."""
         child = self.below(new_name())
-        quota = max(limits.cpu_quota, 1000)  # the least that the kernel accepts
         try:
             child._make(limits.memory, limits.pids)
-            if self.version == 1:
-                child._write("cpu.cfs_quota_us", min(quota, child._cpu_ceiling() or quota))
-            else:
-                child._write("cpu.max", f"{quota} 100000")
+            child.limit_cpu(limits.cpu_quota)
         except OSError:
             child.remove()
             raise
         return child
+
+    def limit_cpu(self, quota: int) -> None:
+        """In microseconds per 100 ms."""
+        quota = max(quota, 1000)  # the least that the kernel accepts
+        if self.version == 1:
+            self._write("cpu.cfs_quota_us", min(quota, self._cpu_ceiling() or quota))
+        else:
+            self._write("cpu.max", f"{quota} 100000")
 
     def entrances(self) -> list[str]:
         """The files to which a process writes 0 to join.

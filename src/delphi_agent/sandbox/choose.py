@@ -88,8 +88,8 @@ async def _bubblewrap(settings: Settings, capacity: Capacity) -> Choice:
     except SandboxError as error:
         mend = await asyncio.to_thread(mend_bubblewrap, str(error))
         raise SandboxError(f"{str(error).rstrip('.')}. {mend}".strip()) from error
+    await backend.sweep()
     if cgroups:
-        await asyncio.to_thread(cgroups.sweep)
         return Choice(backend, f"limits through cgroups v{cgroups.version}", _unreachable(settings, pool))
     if settings.auth and settings.sandbox != "bubblewrap":
         raise SandboxError(
@@ -168,9 +168,9 @@ async def _try_agents(settings: Settings, backend: Backend) -> None:
 def _unreachable(settings: Settings, pool: Pool) -> list[str]:
     """A limit is only a ceiling, so one that this node cannot reach does not stop the start."""
     return [
-        f"{_named(agent, key)} is more than the {in_megabytes(pool.most_each)} that one tenant can get here."
+        f"{_named(agent, key)} is more than the {in_megabytes(pool.memory.whole)} of all sandboxes here."
         for agent, key, value in _agent_settings(settings, ("memory_limit",))
-        if int(value) > pool.most_each
+        if int(value) > pool.memory.whole
     ]
 
 

@@ -119,7 +119,7 @@ class DockerSandbox(ShellSandbox):
         self._root: Path | None = None
         self._root_sought = False
         # No cgroup encloses all containers, so the kernel can only hold each one to the budget of all.
-        self._memory = min(spec.limits.memory, backend.pool.memory.whole)
+        self._memory = min(spec.limits.memory, backend.pool.limit)
         self._backend = backend
         self._name = new_name()
 

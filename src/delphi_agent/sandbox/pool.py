@@ -2,9 +2,10 @@
 
 Memory is counted as it is used. As a tenant's use grows, three things happen, in this order:
 
-1. Its new sandboxes and commands wait their turn, by the rule of `Budget`.
-2. Its largest sandbox is stopped. Killing one process would not do, since /tmp is memory too.
-3. The kernel kills one of its processes. That takes cgroups, and happens only if step 2 came too late.
+1. Past its share, by the rule of `Budget`, its new sandboxes and commands wait their turn.
+2. When the budget is used up, the largest sandbox of the largest tenant is stopped. Killing one process would
+   not do, since /tmp is memory too.
+3. If that came too late, the kernel kills a process. Its limits take cgroups, and lie above the budget.
 """
 
 import asyncio
@@ -25,16 +26,16 @@ from delphi_agent.sandbox.base import Limits, OnWait, SandboxError, in_megabytes
 from delphi_agent.sandbox.cgroups import Cgroups
 from delphi_agent.sandbox.leftovers import shared_name
 
-# Parts of the pool's memory.
-TENANT_STOPS_AT = 13 / 16
+# Parts of the memory that the kernel allows the pool.
+BUDGET = 13 / 16  # the rest is for what grows between two looks
 TENANT_LIMIT = 7 / 8  # also of its tasks
-POOL_STOPS_AT = 7 / 8
 LARGE = 1 / 16  # a sandbox of this size is the kernel's first choice
 
 CPU_WEIGHT = 50  # of all sandboxes together, where the server has 100
 WAIT_SECONDS = 30.0
 TELL_SECONDS = 0.5  # a caller hears of a longer wait
 SURVEY_SECONDS = 0.5
+SHORTEST_PAUSE = 0.005
 FASTEST_GROWTH = (os.cpu_count() or 1) * (4 << 30)  # bytes per second
 
 
@@ -46,7 +47,16 @@ class Place:
         self.least = memory.amount  # it never counts for less
         self.tenant = _group_name(memory.tenant)
         self.cgroups: Cgroups | None = None
+        self.cpu_quota = 0
+        self.braked = False
         self.stop: Callable[[str], None] | None = stop  # None once it is stopping
+
+    def brake(self, on: bool) -> None:
+        """Takes nearly all its processor time away, or gives it back."""
+        if self.cgroups and on != self.braked:
+            self.braked = on
+            with suppress(OSError):  # it has just ended
+                self.cgroups.limit_cpu(0 if on else self.cpu_quota)
 
 
 class _Use(NamedTuple):
@@ -76,13 +86,13 @@ class _Memory(Budget):
 class Pool:
     def __init__(self, capacity: Capacity, own: Cgroups | None = None, memory: int | None = None) -> None:
         """`own` are the server's cgroups. `memory` is that of the sandboxes' machine, if it is another."""
-        size = min(capacity.sandbox_memory, memory or capacity.sandbox_memory)
+        self.limit = min(capacity.sandbox_memory, memory or capacity.sandbox_memory)
+        size = int(self.limit * BUDGET)
         self._slots, self._tasks, self._workers = capacity.sandboxes, capacity.sandbox_tasks, capacity.workers
         # Without cgroups a worker cannot see the others' sandboxes, so each keeps to its own part.
         self.memory = _Memory(size, self._workers) if own else _Memory(size // self._workers, 1)
         # Held in memory, and then in the host's temporary folder, which may be memory too.
         self.outputs = Budget("saved_outputs", capacity.memory.size // 4, "room for saved outputs")
-        self.most_each = int(self.memory.whole * TENANT_STOPS_AT)
         self.cgroups = own and own.below(
             shared_name(os.getppid() if self._workers > 1 else os.getpid(), size)
         )
@@ -113,6 +123,8 @@ class Pool:
         if self._watcher and not self._places:
             self._watcher.cancel()
             self._watcher = None
+            self._elsewhere, self.memory.elsewhere = [], Counter()  # nobody would keep these up to date
+            self.memory.serve_lines()
 
     async def wait_for_turn(self, place: Place, on_wait: OnWait | None) -> None:
         """Goes before a command. A tenant's largest sandbox never waits, so that it can finish or tidy up."""
@@ -128,14 +140,14 @@ class Pool:
     def make_cgroups(self, place: Place, limits: Limits) -> Cgroups:
         """Makes the sandbox's group, and those that enclose it. Call it in a thread."""
         assert self.cgroups
-        tenant, size = self.cgroups.below(place.tenant), self.memory.whole
+        tenant, size = self.cgroups.below(place.tenant), self.limit
         for tries_left in reversed(range(3)):
             try:
                 if place.tenant not in self._made:
                     self.cgroups.make_parent(size, self._tasks, CPU_WEIGHT)
                     tenant.make_parent(int(size * TENANT_LIMIT), int(self._tasks * TENANT_LIMIT))
                     self._made.add(place.tenant)
-                place.cgroups = tenant.child(limits)
+                place.cpu_quota, place.cgroups = limits.cpu_quota, tenant.child(limits)
                 break
             except OSError:
                 self._made.discard(place.tenant)  # a sweep, here or in another worker, removed an empty group
@@ -148,7 +160,7 @@ class Pool:
         """For a sandbox without cgroups, which measures itself."""
         if place in self._places:
             place.memory.resize(place.least + used)
-            if self.memory.used > self.most_each:
+            if self.memory.free < 0:
                 self._relieve()
 
     def sweep(self) -> None:
@@ -160,61 +172,70 @@ class Pool:
 
     async def _watch(self, cgroups: Cgroups) -> None:
         """Reads one total, more often as memory gets short, and each sandbox only if that total has grown."""
-        due, surveyed, headroom = time.monotonic() + SURVEY_SECONDS, 0, self.most_each
-        left = headroom
+        due, surveyed, grown = time.monotonic() + SURVEY_SECONDS, 0, 0
         while True:
-            await asyncio.sleep(min(max(left / FASTEST_GROWTH, 0.005), SURVEY_SECONDS / 2))
+            pause = (self.memory.free - grown) / FASTEST_GROWTH
+            await asyncio.sleep(min(max(pause, SHORTEST_PAUSE), SURVEY_SECONDS / 2))
             total = cgroups.memory_of_programs()
             surveyed = min(surveyed, total)
-            if total - surveyed > max(headroom // 2, MB) or time.monotonic() > due:
-                await self._survey(cgroups)
-                due, surveyed, headroom = time.monotonic() + SURVEY_SECONDS, total, self._relieve()
-            left = headroom - (total - surveyed)
+            grown = total - surveyed
+            if grown > max(self.memory.free // 2, MB) or time.monotonic() > due:
+                growing = await self._survey(cgroups)
+                self._relieve()
+                # A stopped sandbox takes a while to free its memory. Others must not fill the pool meanwhile.
+                short = self.memory.free < 0
+                for place in self._places:
+                    place.brake(short and bool(place.stop) and (place.braked or place in growing))
+                surveyed, grown, due = total, 0, time.monotonic() + SURVEY_SECONDS / (20 if short else 1)
 
-    async def _survey(self, cgroups: Cgroups) -> None:
+    async def _survey(self, cgroups: Cgroups) -> set[Place]:
+        """Measures every sandbox, and returns those that have grown."""
+        growing = set()
         for count, place in enumerate(list(self._places), 1):
             if place.cgroups and place in self._places:
-                was = place.memory.amount
-                place.memory.resize(place.cgroups.memory_used(place.least))
-                if place.memory.amount > self.memory.whole * LARGE >= was:
+                before, now = place.memory.amount, place.cgroups.memory_used(place.least)
+                place.memory.resize(now)
+                if now > before + MB:
+                    growing.add(place)
+                if now > self.limit * LARGE >= before:
                     _offer_to_kernel(place.cgroups)
             if count % 32 == 0:
                 await asyncio.sleep(0)
         if self._workers > 1:
-            elsewhere = []
-            for tenant in cgroups.children():
-                for group in tenant.children():
-                    if f"-{os.getpid()}-" not in group.name:
-                        elsewhere.append(_Use(tenant.name, group.memory_used(), None))
-                        if len(elsewhere) % 32 == 0:
-                            await asyncio.sleep(0)
-            self._elsewhere, self.memory.elsewhere = elsewhere, _by_tenant(elsewhere)
-            self.memory.serve_lines()
+            await self._survey_other_workers(cgroups)
+        return growing
 
-    def _relieve(self) -> int:
-        """Stops sandboxes until the rest fit, and returns by how much those may still grow.
+    async def _survey_other_workers(self, cgroups: Cgroups) -> None:
+        uses = []
+        for tenant in cgroups.children():
+            for group in tenant.children():
+                if f"-{os.getpid()}-" not in group.name:
+                    uses.append(_Use(tenant.name, group.memory_used(), None))
+                    if len(uses) % 32 == 0:
+                        await asyncio.sleep(0)
+        self._elsewhere, self.memory.elsewhere = uses, _by_tenant(uses)
+        self.memory.serve_lines()
+
+    def _relieve(self) -> None:
+        """Stops sandboxes until the rest fit.
 
         All workers see the same sizes, so they choose the same sandbox, and the one that has it stops it.
         """
         own = (_Use(place.tenant, place.memory.amount, place) for place in self._places if place.stop)
         uses = [*own, *self._elsewhere]
-        while uses:
-            totals = _by_tenant(uses)
+        while (totals := _by_tenant(uses)).total() > self.memory.whole:
             [(tenant, held)] = totals.most_common(1)
-            headroom = min(self.most_each - held, int(self.memory.whole * POOL_STOPS_AT) - totals.total())
-            if headroom >= 0:
-                return headroom
             largest = max((use for use in uses if use.tenant == tenant), key=lambda use: use.amount)
             uses.remove(largest)
             if largest.place and (stop := largest.place.stop):
                 largest.place.stop = None
+                largest.place.brake(False)  # dying takes processor time too
                 stop(
                     "The sandbox was stopped: the server is short of memory for commands, and this tenant "
                     f"had the largest share, {in_megabytes(held)} of {in_megabytes(self.memory.whole)}. "
                     f"This sandbox used {in_megabytes(largest.amount)}, /tmp included. Its processes and "
                     "/tmp are gone, and /workspace is kept. Use less memory, or run less at a time."
                 )
-        return self.most_each
 
 
 def _by_tenant(uses: list[_Use]) -> Counter[str]:

@@ -1,5 +1,6 @@
 """Finding and starting the host's programs."""
 
+import atexit
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from delphi_agent.sandbox.base import SandboxError, sandbox_threads
+from delphi_agent.sandbox.leftovers import Scratch
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
 
@@ -21,6 +23,25 @@ def ripgrep() -> Path:
     if not found:
         raise SandboxError("ripgrep (rg) is missing. Install it: apt install ripgrep.")
     return Path(found).resolve()
+
+
+_copies: dict[Path, Path] = {}
+
+
+def under_a_neutral_path(program: Path) -> Path:
+    """A mount shows the path of its source, which must not tell where the server is installed. Blocks."""
+    if str(program.parent) in SYSTEM_PATH.split(":"):
+        return program
+    if not (program in _copies and _copies[program].exists()):  # hosts clear their temporary folder
+        scratch = Scratch()
+        atexit.register(scratch.remove)
+        copy = scratch.path / program.name
+        try:
+            copy.hardlink_to(program)
+        except OSError:
+            shutil.copy(program, copy)
+        _copies[program] = copy
+    return _copies[program]
 
 
 def spawn(argv: Sequence[str], env: Mapping[str, str], keep: Sequence[int] = ()) -> subprocess.Popen[bytes]:
