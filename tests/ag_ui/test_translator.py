@@ -2,12 +2,15 @@
 
 import json
 
+import orjson
 from ag_ui.core import RunAgentInput
 
+from delphi_agent.capacity.budget import Budget
 from delphi_agent.coordination.base import Event
 from delphi_agent.runtime.events.frames import envelope_of, with_subagent
 from delphi_agent.server.ag_ui.echo import Echo
 from delphi_agent.server.ag_ui.outbound import Translator
+from delphi_agent.server.turns import Turn
 
 USAGE = {"inputTokens": 1, "outputTokens": 1, "cacheReadTokens": 0, "cacheWriteTokens": 0}
 START = ("message_start", {"role": "assistant"})
@@ -18,12 +21,9 @@ def translate(*events, subagent=None):
     input = RunAgentInput(thread_id="t", run_id="r", messages=[])
     members = envelope_of("acme", "user-1", "t", "r")
     members = with_subagent(members, subagent) if subagent else members
-    frames = b"".join(
-        Translator(Echo(input), []).encode(
-            [Event(0, name, "", members, json.dumps(data).encode()) for name, data in events], last=True
-        )
-    )
-    return [json.loads(frame.removeprefix(b"data: ")) for frame in frames.split(b"\n\n")[:-1]]
+    logged = [Event(0, name, "", members, json.dumps(data).encode()) for name, data in events]
+    frames = Translator(Echo(input), []).encode(logged, last=True)
+    return [json.loads((frame() if callable(frame) else frame).removeprefix(b"data: ")) for frame in frames]
 
 
 def outline(events):
@@ -52,3 +52,15 @@ def test_a_stream_that_is_cut_ends_what_it_started():
     events = translate(START, ("message_delta", {"delta": "so"}), subagent="sub-1")
     assert outline(events)[1:] == ["SUBAGENT_STARTED", "START", "so", "END", "SUBAGENT_ERROR", "RUN_ERROR"]
     assert events[-1]["code"] == "UNAVAILABLE"
+
+
+async def test_a_long_history_comes_back_whole_with_the_new_calls_in_its_last_reply():
+    old = [{"id": f"m{n}", "role": "user", "content": f"{n} " * 500} for n in range(500)]
+    reply, after = {"id": "a", "role": "assistant"}, {"id": "z", "role": "user", "content": "go"}
+    input = RunAgentInput(thread_id="t", run_id="r", messages=[*old, reply, after])
+    echo = Echo(input)
+    with Turn(Budget("turns", 1, "turns")) as turn:
+        await echo.keep(input, turn)
+    assert echo.size < echo.full_size / 3
+    sent = orjson.loads(orjson.dumps(echo.messages([{"id": "call"}], [{"id": "new"}])))
+    assert sent == [*old, {**reply, "toolCalls": [{"id": "call"}]}, after, {"id": "new"}]

@@ -94,3 +94,8 @@ async def test_a_tenants_jobs_run_one_at_a_time_and_another_tenants_pass_them(mo
     await asyncio.gather(job("greedy", "a"), job("greedy", "b"), job("quiet", "q"))
     assert [name for name in order if name != "q"] == ["a", "a", "b", "b"]
     assert order[:2] == ["a", "q"]
+
+
+async def test_a_query_with_too_many_parameters_is_refused(served):
+    response = await served.http.get("/api/me?" + "a=1&" * 5000)
+    assert (response.status_code, "1000 parameters" in response.text) == (400, True)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from delphi_agent.capacity.plan import MB
-from delphi_agent.llm.scripted import say
+from delphi_agent.llm.scripted import call, say
 from delphi_agent.runtime.events import readers
 from delphi_agent.server import peers
 from delphi_agent.server.streams import Download
@@ -226,3 +226,51 @@ async def test_a_connection_that_took_a_large_body_is_not_used_again(served):
     small = await served.http.put("/api/sessions/main/files/a", content=b"x")
     large = await served.http.put("/api/sessions/main/files/a", content=os.urandom(2 * MB))
     assert (small.headers.get("connection"), large.headers.get("connection")) == (None, "close")
+
+
+async def test_events_that_fit_no_budget_cut_their_readers_off(served):
+    for name in "abc":
+        await served.rig.send(name, prompt="x" * MB)
+    overdraft = served.peers.loans.overdraft
+    served.memory.size, overdraft.size = 3 * MB // 2, 3 * MB // 2
+    clients = []
+    for name in "abc":
+        clients.append(await served.connect(served.head(f"GET /api/chat/events?sessionId={name}")))
+        await clients[-1].read(b"200 OK")
+    assert b"run_completed" not in await clients[2].read()
+    assert (served.memory.used // MB, overdraft.used // MB) == (1, 1)
+    for _ in range(6):
+        served.peers.tick()
+        await asyncio.sleep(0.01)
+    assert (served.memory.used // MB, overdraft.used) == (1, 0)  # the overdraft is only for quick readers
+
+
+async def test_a_large_record_waits_for_memory(served):
+    served.rig.replies.append("x" * MB)
+    run = (await served.http.post("/api/runs", json={"prompt": "go"})).json()
+    await served.rig.get(f"/api/runs/{run['id']}", wait=30)
+    served.memory.size = 3 * MB // 2
+    for _ in range(3):
+        await served.connect(served.head(f"GET /api/runs/{run['id']}"))
+    await until(lambda: served.memory.waiting == 2)
+    for client in served.clients:
+        client.socket.close()
+
+
+async def test_ag_ui_sends_a_large_state_back_whole_once_there_is_memory(served):
+    await served.rig.send(prompt="hi")
+    gate = served.rig.hold(call("task_planning", task="t", steps=[{"title": "s", "status": "pending"}]))
+    state = {"text": "word " * 200_000, "plan": "old"}
+    messages = [{"id": "m", "role": "user", "content": "go"}]
+    body = {"threadId": "main", "runId": "r", "messages": messages, "state": state}
+    answer = asyncio.create_task(served.http.post("/api/ag-ui", json=body))
+    await gate.reached.wait()
+    size, served.memory.size = served.memory.size, 1000
+    with served.memory.share() as others:
+        others.resize(1000)
+        gate.open()
+        await until(lambda: served.memory.waiting)
+        served.memory.size = size
+    events = [json.loads(line[6:]) for line in (await answer).text.splitlines() if line.startswith("data: ")]
+    [snapshot] = [event["snapshot"] for event in events if event["type"] == "STATE_SNAPSHOT"]
+    assert (snapshot["text"], snapshot["plan"]["task"]) == (state["text"], "t")

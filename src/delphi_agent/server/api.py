@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
-from delphi_agent.errors import Forbidden
+from delphi_agent.errors import BadRequest, Forbidden
 from delphi_agent.runtime.node import Node
 from delphi_agent.server import (
     actuator,
@@ -31,6 +31,8 @@ from delphi_agent.server.peers import Peers
 from delphi_agent.settings.schema import Settings
 from delphi_agent.tasks import Background
 from delphi_agent.telemetry import metrics
+
+MAX_PARAMETERS = 1000  # of a query, which is parsed on the event loop
 
 ROUTERS = [
     chat.router,
@@ -116,6 +118,9 @@ class DelphiApp(FastAPI):
         if scope["type"] == "http":
             if not self._opened:  # Starlette runs no lifespan for an app that is mounted
                 await self._open()
+            if scope["query_string"].count(b"&") >= MAX_PARAMETERS:
+                too_many = BadRequest(f"A query may have at most {MAX_PARAMETERS} parameters.")
+                return await errors.response_for(too_many)(scope, receive, send)
             if query := scope["query_string"]:  # an empty parameter, as in ?limit=, counts as absent
                 scope["query_string"] = b"&".join(
                     part for part in query.split(b"&") if part.partition(b"=")[2]

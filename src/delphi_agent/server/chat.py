@@ -1,5 +1,6 @@
 """Starting runs, sending commands, and reading events."""
 
+from functools import partial
 from typing import Annotated
 
 import orjson
@@ -13,6 +14,7 @@ from delphi_agent.runtime.events.streams import Stream
 from delphi_agent.server.bodies import read_record
 from delphi_agent.server.identity import TheNode, Who, WhoStays, caller_of, node_of
 from delphi_agent.server.openapi import CHAT_BODY, EVENT_STREAM
+from delphi_agent.server.pages import record_response
 from delphi_agent.server.peers import peer_of
 from delphi_agent.server.streams import EventResponse, unless_left
 from delphi_agent.tenancy.identity import Caller
@@ -76,10 +78,11 @@ async def get_run(
     caller: Who,
     run_id: str,
     wait: Annotated[float, Query(ge=0, le=3600)] = 0,
-) -> RunView | Response:
+) -> Response:
     """With `wait`, answers when the run has ended or needs input, or after that many seconds."""
+    answer = partial(record_response, request, lambda: node.queries.run(caller, run_id, wait))
     if not wait:
-        return await node.queries.run(caller, run_id)
+        return await answer()
     peer = peer_of(request.scope)
     await peer.stay()
-    return await unless_left(peer, node.queries.run(caller, run_id, wait)) or Response(status_code=204)
+    return await unless_left(peer, answer()) or Response(status_code=204)

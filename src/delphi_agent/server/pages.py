@@ -1,4 +1,4 @@
-"""Answering with a page of a list."""
+"""JSON answers that may be large: the pages of a list, and some records."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -13,27 +13,42 @@ from delphi_agent.server.peers import PIECE_BYTES, SMALL_BYTES, Peer, peer_of
 from delphi_agent.server.turns import Turn
 
 R = TypeVar("R", bound=Record)
+Encoded = tuple[bytes | bytearray, str | None]  # an answer's body, and its next cursor
 
 Limit = Annotated[int, Query(ge=1, le=10_000)]
 Cursor = Annotated[str | None, Query(max_length=8192, description="The X-Next-Cursor of the page before")]
 
 
 async def page_response(request: Request, load: Callable[[], Awaitable[Page[R]]]) -> Response:
-    """A page's size is known only once it is loaded. So a tenant loads just a few at a time, and a page that
-    does not fit in memory is dropped, and loaded again when its turn has come."""
     peer = peer_of(request.scope)
-    body, cursor = await _load(peer, load)
+    return await _within_memory(peer, lambda: _encoded_page(peer, load))
+
+
+async def record_response(request: Request, load: Callable[[], Awaitable[Record]]) -> Response:
+    """For a single record that may be large."""
+
+    async def encoded() -> Encoded:
+        return to_json(await load()), None
+
+    return await _within_memory(peer_of(request.scope), encoded)
+
+
+async def _within_memory(peer: Peer, encode: Callable[[], Awaitable[Encoded]]) -> Response:
+    """An answer's size is known only once it is made. If it does not fit in memory, it is dropped, and made
+    again when its turn has come."""
+    body, cursor = await encode()
     if (size := len(body)) > SMALL_BYTES and not peer.try_hold(size):
         del body
         await peer.stay()
         await peer.reserve(size)
-        body, cursor = await _load(peer, load)
+        body, cursor = await encode()
     headers = {"X-Next-Cursor": cursor} if cursor else None
     content = memoryview(body) if len(body) > PIECE_BYTES else bytes(body)
     return Response(content, headers=headers, media_type="application/json")
 
 
-async def _load(peer: Peer, load: Callable[[], Awaitable[Page[R]]]) -> tuple[bytearray, str | None]:
+async def _encoded_page(peer: Peer, load: Callable[[], Awaitable[Page[R]]]) -> Encoded:
+    """No budget counts a page while it is made, so a tenant makes only a few at a time."""
     with await peer.peers.page_loads.take(timeout=peer.wait_seconds):
         page, body = await load(), bytearray(b"[")
         with Turn(peer.peers.turns) as turn:

@@ -4,7 +4,7 @@ All of this works on ASGI messages, so it also holds when the app is mounted in 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import cast
 
 from starlette.requests import ClientDisconnect
@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from delphi_agent.capacity.budget import WAIT_SECONDS, Budget, Share
 from delphi_agent.capacity.plan import MB, Capacity
 from delphi_agent.errors import BadRequest
-from delphi_agent.server.large_events import LargeEvents
+from delphi_agent.server.loans import Loans
 
 PEER = "delphi.peer"  # in a request's scope
 HANG_UP = "delphi.hang_up"  # in the scope too, if the server can drop the connection
@@ -21,7 +21,7 @@ HANG_UP = "delphi.hang_up"  # in the scope too, if the server can drop the conne
 # A client starts with this many seconds. Waiting for it uses them up, and each byte earns some back.
 PATIENCE_SECONDS = 30
 LEAST_BYTES_PER_SECOND = 4096
-OVERDRAWN_HASTE = 10  # patience runs out this much faster while a client holds memory that did not fit
+OVERDRAWN_HASTE = 10  # patience runs out this much faster while a client holds some of the overdraft
 
 SMALL_BYTES = 32 << 10  # a body or an answer up to this size is part of what a connection costs
 PIECE_BYTES = 64 << 10  # the most that a server is given to send at once
@@ -38,7 +38,7 @@ class Peers:
         self.waiting_bodies = Budget("waiting_bodies", max(8, self.memory.size // MB), "memory")
         self.page_loads = Budget("page_loads", 8, "time for lists", most_each=3)
         self.turns = Budget("loop_turns", 4, "time for large requests", most_each=1)
-        self.large_events = LargeEvents(self.memory)
+        self.loans = Loans(self.memory)
         self._watched: set[Peer] = set()
 
     async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,10 +77,10 @@ class Peer:
         self.peers, self._receive, self._send = peers, receive, send
         # Without a socket the client is this very program, which may be as slow as it likes.
         self.embedded = "server" not in scope
-        self.wait_seconds = EMBEDDED_WAIT_SECONDS if self.embedded else WAIT_SECONDS
+        self.wait_seconds: float | None = EMBEDDED_WAIT_SECONDS if self.embedded else WAIT_SECONDS
         self.deadline = asyncio.timeout(None)
         self.counted = False  # whether it holds a connection of its tenant's, or waits for one
-        self.overdrawn = False
+        self._overdrawn = False
         self._hang_up: Callable[[], None] | None = scope.get(HANG_UP)
         self._connection: Share | None = None
         self._memory: Share | None = None
@@ -128,9 +128,8 @@ class Peer:
     def hold(self, amount: int) -> None:
         """Records the memory that the request holds now, whether it fits or not."""
         if amount or self._memory:
-            self.overdrawn = not self.try_hold(amount)
-            if self.overdrawn and self._memory:
-                self._memory.resize(amount)
+            self._memory = self._memory or self.peers.memory.share()
+            self._memory.resize(amount)
 
     @property
     def held(self) -> int:
@@ -181,10 +180,19 @@ class Peer:
 
     async def _send_in_pieces(self, body: memoryview, more: bool) -> None:
         """A server would buffer all of it at once, where no budget counts it."""
-        before = self.held
-        self.hold(max(before, len(body)))
-        await self.send_held(body, more)
-        self.hold(before)
+        with self.peers.loans.for_bytes(max(0, len(body) - self.held)) as loans:
+            await self.borrow(loans)
+            await self.send_held(body, more)
+        self._overdrawn = False
+
+    async def borrow(self, loans: Sequence[Share | None]) -> None:
+        """Notes what the next bytes to send are counted against. Without a loan, the request ends here."""
+        self._overdrawn = any(loan and loan.budget is self.peers.loans.overdraft for loan in loans)
+        if not all(loans) and not self.embedded:
+            if self._hang_up:
+                self._hang_up()
+            _expire(self.deadline)
+            await asyncio.Future()
 
     async def send_held(self, body: memoryview, more: bool) -> None:
         """Sends bytes that the memory budget counts already."""
@@ -201,11 +209,16 @@ class Peer:
             self._patience, self._moved = min(PATIENCE_SECONDS, self._patience + 1), 0
             return
         earned, self._moved = self._moved / LEAST_BYTES_PER_SECOND, 0
-        spent = OVERDRAWN_HASTE if self.overdrawn else 1
+        spent = OVERDRAWN_HASTE if self._overdrawn else 1
         self._patience = min(PATIENCE_SECONDS, self._patience + earned) - spent
         if self._patience >= 0:
             return
         if self._sending and self._hang_up:
             self._hang_up()
-        elif not (deadline := self._reading or self.deadline).expired():
-            deadline.reschedule(0)
+        else:
+            _expire(self._reading or self.deadline)
+
+
+def _expire(deadline: asyncio.Timeout) -> None:
+    if not deadline.expired():
+        deadline.reschedule(0)

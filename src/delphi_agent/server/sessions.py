@@ -9,7 +9,7 @@ from delphi_agent.protocol.views import EntryView, RunView, SessionView
 from delphi_agent.server.bodies import read_record
 from delphi_agent.server.identity import TheNode, Who
 from delphi_agent.server.openapi import json_body
-from delphi_agent.server.pages import Cursor, Limit, page_response
+from delphi_agent.server.pages import Cursor, Limit, page_response, record_response
 
 router = APIRouter(prefix="/api/sessions", tags=["sessions"])
 
@@ -33,9 +33,9 @@ async def create_session(request: Request, node: TheNode, caller: Who) -> Sessio
     return await node.changes.create(caller, await read_record(request, NewSession))
 
 
-@router.get("/{session_id}")
-async def get_session(node: TheNode, caller: Who, session_id: str) -> SessionView:
-    return await node.queries.session(caller, session_id)
+@router.get("/{session_id}", response_model=SessionView)
+async def get_session(request: Request, node: TheNode, caller: Who, session_id: str) -> Response:
+    return await record_response(request, lambda: node.queries.session(caller, session_id))
 
 
 @router.patch("/{session_id}", openapi_extra=json_body("Renaming"))

@@ -104,7 +104,8 @@ class EventResponse(Response):
 
 async def _send_large(peer: Peer, events: list[Event]) -> None:
     """Sends events piece by piece, so that a reader that stalls holds no copy of its own."""
-    with peer.peers.large_events.sharing(events) as peer.overdrawn:
+    with peer.peers.loans.for_events(events) as loans:
+        await peer.borrow(loans)
         pending = bytearray()
         for event in events:
             if len(event.data) < PIECE_BYTES // 2:
@@ -118,4 +119,4 @@ async def _send_large(peer: Peer, events: list[Event]) -> None:
                 await peer.send(body_message(bytes(pending)))
                 pending.clear()
         await peer.send(body_message(bytes(pending)))
-    peer.overdrawn = False
+    await peer.borrow([])

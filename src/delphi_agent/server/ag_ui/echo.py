@@ -23,9 +23,11 @@ class _Packed:
     def __init__(self) -> None:
         self._blocks: list[bytes] = []
         self._rest = bytearray()
+        self.full_size = 0
 
     async def add(self, data: bytes, turn: Turn) -> None:
         self._rest += data
+        self.full_size += len(data)
         while len(self._rest) > BLOCK_BYTES:
             await turn.pause()
             block = zstandard.compress(self._rest[:BLOCK_BYTES], 1)
@@ -70,6 +72,10 @@ class Echo:
     @property
     def size(self) -> int:
         return sum(part.size for part in (self._before, self._reply, self._after, self._state))
+
+    @property
+    def full_size(self) -> int:
+        return sum(part.full_size for part in (self._before, self._reply, self._after, self._state))
 
     def state(self, plan: Data) -> orjson.Fragment:
         return orjson.Fragment(b'{%s"plan":%s}' % (self._state.unpack(), orjson.dumps(plan)))

@@ -1,5 +1,7 @@
 """One AG-UI request, from its body to the stream that answers it."""
 
+from collections.abc import Callable
+
 from fastapi import Request, Response
 
 from delphi_agent.runtime.events.streams import Stream
@@ -23,31 +25,37 @@ async def answer(request: Request, node: Node, caller: Caller, agent: str | None
         await echo.keep(input, work)
         turn = Turn(node, caller, input, agent)
     stream = await turn.start()
-    return _Translated(stream, Translator(echo, turn.abandoned))
+    return _Translated(stream, echo, turn.abandoned)
 
 
 class _Translated(EventResponse):
     """A run's events as AG-UI's."""
 
-    def __init__(self, stream: Stream, translator: Translator) -> None:
+    def __init__(self, stream: Stream, echo: Echo, abandoned: list[str]) -> None:
         super().__init__(stream)
-        self._translator = translator
+        self._echo, self._translator = echo, Translator(echo, abandoned)
 
     async def _send_all(self, peer: Peer) -> None:
-        more = True
+        more, peer.wait_seconds = True, None  # it is too late for a refusal
         while more:
-            self._count_memory(peer, 0)
+            self._hold_own_memory(peer)
             events = await self._stream.read()
             more, pending = not self._stream.done, b""
-            for frames in self._translator.encode(events, last=not more):
-                pending += frames
+            for frame in self._translator.encode(events, last=not more):
+                pending += frame if isinstance(frame, bytes) else await self._snapshot(peer, frame)
                 if len(pending) > PIECE_BYTES:
-                    self._count_memory(peer, len(pending) + sum(len(event.data) for event in events))
                     await peer.send(body_message(pending))
                     pending = b""
             del events
             await peer.send(body_message(pending or KEEP_ALIVE, more))
 
-    def _count_memory(self, peer: Peer, being_sent: int) -> None:
-        size = self._translator.size + being_sent
-        peer.hold(size if size > SMALL_BYTES else 0)
+    def _hold_own_memory(self, peer: Peer) -> None:
+        peer.hold(self._translator.size if self._translator.size > SMALL_BYTES else 0)
+
+    async def _snapshot(self, peer: Peer, make: Callable[[], bytes]) -> bytes:
+        if self._echo.full_size <= SMALL_BYTES:
+            return make()
+        await peer.reserve(self._translator.size + self._echo.full_size)
+        with turns.Turn(peer.peers.turns) as work:
+            await work.begin()
+            return make()

@@ -1,7 +1,8 @@
 """Turns a run's events into AG-UI's, whose clients insist that whatever starts also ends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import orjson
@@ -55,21 +56,21 @@ class Translator:
                 echo.results,
             )
 
-    def encode(self, events: Sequence[Event], last: bool) -> Iterator[bytes]:
-        """Each event is translated only when it is asked for, since one may repeat the whole history."""
+    def encode(self, events: Sequence[Event], last: bool) -> Iterator[bytes | Callable[[], bytes]]:
+        """Gives each frame. For one that repeats the history or the state, it gives a function to make it."""
         for event in events:
             subagent_id = orjson.loads(b"{%s}" % event.envelope).get("subagentId")
             data = orjson.loads(event.data)
             self._take(event.name, data, self._subagent(subagent_id, data) if subagent_id else self._main)
             del data
-            yield self._frames()
+            yield from self._frames()
         if last and not self._ended:
             self._end("RUN_ERROR", code="UNAVAILABLE", message=CUT_SHORT)
-        yield self._frames()
+        yield from self._frames()
 
-    def _frames(self) -> bytes:
+    def _frames(self) -> Iterator[bytes | Callable[[], bytes]]:
         out, self._out = self._out, []
-        return b"".join(b"data: %s\n\n" % orjson.dumps(event) for event in out)
+        return (partial(_frame, e) if e["type"].endswith("_SNAPSHOT") else _frame(e) for e in out)
 
     def _take(self, name: str, data: Data, speaker: _Speaker) -> None:
         match name:
@@ -92,7 +93,7 @@ class Translator:
                     self._result(speaker, call_id, "Not run: the user wrote a new message.")
             case "plan_updated":
                 plan = {"task": data["task"], "steps": data["steps"]}
-                self._emit("STATE_SNAPSHOT", snapshot=self._echo.state(plan))
+                self._emit("STATE_SNAPSHOT", snapshot=partial(self._echo.state, plan))
             case "subagent_completed" | "subagent_failed":
                 self._end_subagent(data["subagentId"], data)
             case "retrying" | "compacted":
@@ -148,14 +149,14 @@ class Translator:
             self._emit("MESSAGES_SNAPSHOT", messages=self._snapshot())
         speaker.reply_id, speaker.calls, speaker.results = new_id("msg"), set(), set()
 
-    def _snapshot(self) -> orjson.Fragment:
+    def _snapshot(self) -> Callable[[], orjson.Fragment]:
         new_calls, new_messages = [], []
         for id, message in self._messages.items():
             if id == self._echo.reply_id:  # the reply that waited, with those of its calls that came since
                 new_calls = message.get("toolCalls", [])
             else:
                 new_messages.append({**message, "content": "".join(message["content"])})
-        return self._echo.messages(new_calls, new_messages)
+        return partial(self._echo.messages, new_calls, new_messages)
 
     def _confirm(self, speaker: _Speaker, text: str) -> None:
         streamed = "".join(self._messages.get(speaker.reply_id, {}).get("content", ()))
@@ -217,6 +218,10 @@ class Translator:
             self._end_subagent(id, {"status": "FAILED", "error": "The stream ended before it did."})
         self._emit(type, **(self._ids if type == "RUN_FINISHED" else {}), **fields)
         self._ended = True
+
+
+def _frame(event: Data) -> bytes:
+    return b"data: %s\n\n" % orjson.dumps(event, default=lambda make: make())
 
 
 def _waiting_outcome(requests: Sequence[Data]) -> Data:
