@@ -16,9 +16,9 @@ _ERRORS = {
     "404": "No such thing, or not the caller's",
     "409": "The session is busy, or the request conflicts with an earlier one",
     "410": "The files at that entry were given up by `prune`",
-    "413": "Too large, or past a limit on stored bytes: `history_limit`, `storage_limit` or `disk_full`",
+    "413": "Too large, or past a limit on stored bytes: `history_limit` or `storage_limit`",
     "429": "The tenant is at its rate limit, or has its full share of the server; see Retry-After",
-    "503": "The node drains or is overloaded, or a back end is away",
+    "503": "The node drains, is overloaded or has a full disk (`disk_full`), or a back end is away",
 }
 _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
