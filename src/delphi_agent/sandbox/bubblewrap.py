@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from delphi_agent.capacity.budget import Budget
 from delphi_agent.sandbox import inside, layout, scripts
@@ -76,12 +77,19 @@ class BubblewrapSandbox(ShellSandbox):
         self._backend = backend
         self._cgroups: Cgroups | None = None
         self._kills_at_end = 0, True  # what the group last said of kills for memory, and of their cause
+        self._own_processes: set[int] = set()  # the keeper, and those that started it
         self._init: int | None = None  # the id that the sandbox's first process has on the host
         if not backend.pool.cgroups:
             # These hold per process. CPU is a total: the tenant's share of half an hour.
             limits = spec.limits
             seconds = max(1, limits.cpu_quota * 1800 // 100_000)
             self.setup = f"ulimit -d {limits.memory // 1024} -u {limits.pids} -t {seconds}"
+
+    async def open(self, on_wait: OnWait | None = None) -> Self:
+        await super().open(on_wait)
+        if self._cgroups:
+            self._own_processes = set(self._cgroups.processes())
+        return self
 
     def launch(self) -> subprocess.Popen[bytes]:
         info_reader, info_writer = os.pipe()
@@ -111,6 +119,15 @@ class BubblewrapSandbox(ShellSandbox):
                     os.close(descriptor)
             self._init = json.loads(info.read() or "{}").get("child-pid")
         return process
+
+    async def signal_all(self, number: signal.Signals) -> None:
+        """From outside if it can, since the keeper may have to wait long for the processor."""
+        if self._cgroups and self._own_processes:
+            for pid in set(self._cgroups.processes()) - self._own_processes:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        if number == signal.SIGKILL or not self._cgroups:  # only the keeper can miss no new process
+            await super().signal_all(number)
 
     def kill(self) -> None:
         if self._init and self.process.poll() is None:

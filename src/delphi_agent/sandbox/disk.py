@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from delphi_agent.capacity.budget import HELD_PER_FREE, Share, current_tenant
+from delphi_agent.capacity.budget import Share, current_tenant
 from delphi_agent.capacity.disk import INODE_BYTES, Disk
 from delphi_agent.capacity.file_work import checkpoint, in_thread
 from delphi_agent.sandbox.base import in_megabytes, sandbox_threads
@@ -20,6 +20,7 @@ from delphi_agent.sandbox.inside import unlinked_bytes
 FASTEST_WRITES = (os.cpu_count() or 1) * (8 << 30)  # bytes per second, with a wide margin
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 0.1
 SMALL_GROWTH = 1 << 20  # of a workspace, which is allowed however short the disk is
+FEW_FILES = 2000  # that a walk goes through in a moment
 SHARE_USED = "The server's disk is short, and this tenant has its full share of it."
 DISK_SHORT = f"Stopped. {SHARE_USED} Delete some files, or run less at a time."
 
@@ -72,6 +73,7 @@ class _Walk(NamedTuple):
     size: int
     new: int  # the part of it that has changed since the sandbox started
     whole: bool  # whether every folder could be read
+    files: int
 
 
 class DiskMeter:
@@ -89,6 +91,7 @@ class DiskMeter:
         self._due = time.monotonic() + 1
         self._lock = asyncio.Lock()
         self._overdrawn = False
+        self._worth_a_pause = True
 
     @property
     def overdrawn(self) -> bool:
@@ -101,10 +104,12 @@ class DiskMeter:
         return min(self._limit, self._share.amount + max(self._share.room, self._small))
 
     @property
-    def near_the_end(self) -> bool:
-        """Whether the tenant would be past its share if all recent writes were to this workspace."""
-        growth = self._growth
-        return growth > self._small and self._share.room < growth // (HELD_PER_FREE + 1)
+    def should_pause(self) -> bool:
+        """Whether commands could fill the disk during a walk.
+
+        A workspace that takes long to walk and was not growing is spared: the writes are probably another's.
+        """
+        return self._near_the_end and self._worth_a_pause
 
     def watch(self, wake: asyncio.Event) -> None:
         self._gauge.meters[self] = wake
@@ -117,7 +122,7 @@ class DiskMeter:
     def worth_a_walk(self) -> bool:
         growth = self._growth
         may_be_over = growth > 0 and (self._size or self._share.amount) + growth > self._limit
-        return may_be_over or self.near_the_end or time.monotonic() > self._due
+        return may_be_over or self._near_the_end or time.monotonic() > self._due
 
     async def read_free_space(self) -> None:
         await sandbox_threads.run(self._disk.measure)
@@ -129,7 +134,7 @@ class DiskMeter:
                 return None
             root, began, before = await find_root(), time.monotonic(), self._size or self._share.amount
             written = self._gauge.written(self._disk)
-            size, new, whole = await self._walk(root)
+            size, new, whole, files = await self._walk(root)
             if not whole:
                 size = new = max(size, before + self._growth)  # a command has hidden a folder from us
             # The share of a workspace that was never walked is counted in another way.
@@ -137,6 +142,7 @@ class DiskMeter:
             self._size, self._written = size, written
             self._due = began + max(1, 20 * (time.monotonic() - began))
             self._share.resize(size)
+            self._worth_a_pause = files <= FEW_FILES or grown > self._small
             self._grown_while_short = max(self._grown_while_short + grown, 0) if self._share.room < 0 else 0
             self._overdrawn = self._grown_while_short > self._small
             if grown > 0 and size > self._limit:
@@ -144,15 +150,20 @@ class DiskMeter:
             return DISK_SHORT if grown > 0 and self._overdrawn else None
 
     @property
+    def _near_the_end(self) -> bool:
+        """Whether as much has been written since the last walk as the tenant has room for."""
+        return self._growth > max(self._share.room, self._small)
+
+    @property
     def _growth(self) -> int:
         return self._gauge.written(self._disk) - self._written
 
     async def _walk(self, root: Path | None) -> _Walk:
         def walk() -> _Walk:
-            size, new, whole = _measure(self._workspace, self._began)
+            size, new, whole, files = _measure(self._workspace, self._began)
             unlinked = unlinked_bytes(root) if root else 0
             self._disk.measure()
-            return _Walk(size + unlinked, new + unlinked, whole)
+            return _Walk(size + unlinked, new + unlinked, whole, files)
 
         # Under a name of its own, or a tenant could hold up its meters with other file work.
         token = current_tenant.set(f"{self._share.tenant} (disk meter)")
@@ -163,12 +174,13 @@ class DiskMeter:
 
 
 def _measure(root: Path, since: float) -> _Walk:
-    size, new, whole, folders = 0, 0, True, [str(root)]
+    size, new, whole, files, folders = 0, 0, True, 0, [str(root)]
     while folders:
         try:
             with os.scandir(folders.pop()) as entries:
                 for entry in entries:
                     checkpoint()
+                    files += 1
                     with suppress(FileNotFoundError):
                         stats = entry.stat(follow_symlinks=False)
                         size += (taken := _size_of(stats))
@@ -179,7 +191,7 @@ def _measure(root: Path, since: float) -> _Walk:
             continue
         except OSError:
             whole = False
-    return _Walk(size, new, whole)
+    return _Walk(size, new, whole, files)
 
 
 def _size_of(stats: os.stat_result) -> int:

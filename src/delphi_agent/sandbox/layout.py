@@ -13,14 +13,17 @@ SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 NEEDED_FOLDERS = (*SYSTEM_PATH.split(":"), "/usr/lib", "/usr/lib64", "/usr/share", "/usr/local/lib")
 # Of the host's /etc, only what installed programs need in order to start.
 SHARED_ETC = ("alternatives", "ld.so.cache", "fonts", "matplotlibrc", "java-*", "R")
+# The system call is off (see seccomp.py). With --posix the command writes instead, but reports no full disk.
+FALLOCATE = """#!/bin/bash
+/usr/bin/fallocate "$@" 2>/dev/null && exit
+/usr/bin/fallocate --posix "$@" || exit
+[ "$(stat -fc %a -- "${!#}" 2>/dev/null)" != 0 ] || { echo "fallocate: No space left on device" >&2; exit 1; }
+"""
 OWN_FILES = {
     "/etc/passwd": f"nobody:x:{NOBODY}:{NOBODY}::/tmp:/bin/bash\n",
     "/etc/group": f"nogroup:x:{NOBODY}:\n",
     "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
-    # The system call is off (see seccomp.py). With --posix the command writes the blocks instead.
-    f"{BIN}/fallocate": (
-        '#!/bin/sh\n/usr/bin/fallocate "$@" 2>/dev/null || exec /usr/bin/fallocate --posix "$@"\n'
-    ),
+    f"{BIN}/fallocate": FALLOCATE,
 }
 
 

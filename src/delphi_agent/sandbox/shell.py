@@ -30,7 +30,6 @@ START_SECONDS = 60
 ANSWER_SECONDS = 10  # a keeper that takes longer is given up, with its sandbox
 KILL_SECONDS = 2  # likewise, for a command that does not report its death
 WATCH_SECONDS = 0.2
-QUICK_WALK_SECONDS = 0.05  # on a short disk, commands are paused for the rest of a walk that takes longer
 # These two bound the server's descriptors.
 MOST_COMMANDS = 4  # at a time. Others wait
 MOST_LEFT_OPEN = 3  # outputs of ended calls that background processes still hold
@@ -94,6 +93,11 @@ class ShellSandbox(ABC):
     async def root(self) -> Path | None:
         """Where the host sees the sandbox's file system, if it does."""
         return None
+
+    async def signal_all(self, number: signal.Signals) -> None:
+        """Signals every process but the keeper."""
+        with suppress(SandboxError):
+            await uninterrupted(self.ask("kill_all" if number == signal.SIGKILL else f"signal_all {number}"))
 
     def kill(self) -> None:  # noqa: B027
         """Begins to end everything inside, if there is a quicker way than `end`. Must not block."""
@@ -242,9 +246,9 @@ class ShellSandbox(ABC):
             self._begin_closing()
 
     def _failure(self, usual_reason: str) -> SandboxError:
-        if self._stopped_because in self.notices:
-            self.notices.remove(self._stopped_because)
-        return SandboxError(self._stopped_because or usual_reason)
+        """A limit that was hit is the better explanation."""
+        notices, self.notices = self.notices, []
+        return SandboxError(self._stopped_because or " ".join([*dict.fromkeys(notices), usual_reason]))
 
     def _leave_pool(self) -> None:
         if self.pool and self.place:
@@ -352,9 +356,9 @@ class ShellSandbox(ABC):
                     async with asyncio.timeout(WATCH_SECONDS):
                         await wake.wait()
                 wake.clear()
-                busy = bool(self._running) or await self.ask("is_busy")
                 if self._disk and self._disk.worth_a_walk():
                     await self._enforce_disk_limits(self._disk)
+                busy = bool(self._running) or await self.ask("is_busy")
                 if self.pool and self.place and (used := await self.memory_used()) is not None:
                     self.pool.record(self.place, used)
         except SandboxError:
@@ -365,20 +369,14 @@ class ShellSandbox(ABC):
                 self._disk.unwatch()
 
     async def _enforce_disk_limits(self, disk: DiskMeter) -> None:
-        urgent, paused = disk.near_the_end, False
-        walk = asyncio.create_task(disk.reason_to_stop(self.root))
+        """On a short disk, commands are paused for the walk. They could fill the rest in less time."""
+        paused = disk.should_pause
         try:
-            if urgent and not (await asyncio.wait([walk], timeout=QUICK_WALK_SECONDS))[0]:
-                paused = True
-                await self._tell("signal_all STOP")
-            if reason := await walk:
-                self.notices.append(reason)
-                await self._tell("kill_all")
-        finally:
-            await cancel_all([walk])
             if paused:
-                await self._tell("signal_all CONT")
-
-    async def _tell(self, code: str) -> None:
-        with suppress(SandboxError):
-            await uninterrupted(self.ask(code))
+                await self.signal_all(signal.SIGSTOP)
+            if reason := await disk.reason_to_stop(self.root):
+                self.notices.append(reason)
+                await self.signal_all(signal.SIGKILL)
+        finally:
+            if paused:
+                await self.signal_all(signal.SIGCONT)
