@@ -3,9 +3,11 @@
 import asyncio
 import errno
 import os
+import resource
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -85,6 +87,8 @@ async def _models(settings: Settings) -> Findings:
 
 
 async def _capacity(settings: Settings) -> Findings:
+    with suppress(ValueError):  # as `delphi serve` does
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     capacity = measure_capacity(settings.memory_limit)
     memory, descriptors, tasks = capacity.limits
     most_tasks = "any number of" if tasks == sys.maxsize else f"{tasks:,}"
