@@ -74,3 +74,13 @@ async def test_a_large_file_is_not_rewritten_but_loses_the_deleted_rows(store, t
     await store.close()
     assert needs_vacuum(store)
     assert marks_in(tmp_path) & {"<kept>", "<deleted>"} == {"<kept>"}
+
+
+async def test_the_files_shrink_when_a_session_is_deleted(store, tmp_path):
+    kept, deleted = a_session("kept"), a_session("deleted")
+    for seq in range(1, 21):  # by turns, so that the pages of the two are mixed
+        await store.commit(Write(deleted, [an_entry(seq, "x" * 1_000_000)]))
+        await store.commit(Write(kept, [an_entry(seq, "y" * 50_000)]))
+    await store.purge(deleted)
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 1_500_000
+    assert await store.entries(kept.key, 20, 20) == [an_entry(seq, "y" * 50_000) for seq in range(20, 0, -1)]

@@ -385,3 +385,33 @@ async def test_keys_are_found_by_hash_listed_and_removed(store):
     assert (await store.keys(None), await store.keys("a")) == (keys, keys[::2])
     assert [await store.remove_key("k1"), await store.remove_key("k1")] == [True, False]
     assert await store.key("h1") is None
+
+
+async def test_blobs_and_entries_count_towards_the_tenants_bytes_until_the_purge(store):
+    session, other = a_session("a"), a_session("b")
+    other.file_bytes = 1 << 40
+    await store.commit(Write(session, [an_entry(1, "é" * 50_000)], blobs={"long": "\0" + "x" * 99_999}))
+    await store.commit(Write(other))
+    assert 200_000 < session.text_bytes < 201_000
+    assert await store.session("acme", "a") == session
+    assert await store.blob(session.key, "long") == "\0" + "x" * 99_999
+    assert await store.blob(other.key, "long") is None
+    assert await store.stored_bytes("acme") == session.stored_bytes + other.stored_bytes
+    assert await store.stored_bytes("another") == 0
+    await store.purge(session)
+    assert await store.blob(session.key, "long") is None
+    assert await store.stored_bytes("acme") == other.stored_bytes
+
+
+async def test_large_sessions_and_runs_make_short_pages(store):
+    sessions = [a_session(f"s{n}") for n in range(6)]
+    for n, session in enumerate(sessions):
+        run = a_run(sessions[0], f"run-{n}")
+        session.options.name = run.state.final_text = "x" * 1_500_000
+        await store.commit(Write(session, new_runs=[run]))
+    assert [each.id for each in await store.sessions("acme", None, None, None, 100)] == ["s5", "s4", "s3"]
+    assert [each.id for each in await store.runs(sessions[0].key, "run-5", 100)] == [
+        "run-4",
+        "run-3",
+        "run-2",
+    ]

@@ -41,18 +41,20 @@ class _Pacer:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._paid_until: dict[str, float] = {}
+        self._busy_until: dict[str, float] = {}  # of the tenants that are at more than quick jobs
 
     def charge(self, tenant: str, seconds: float) -> float:
-        """Books processor time, and returns how long the thread must pause for it."""
+        """Books processor time, and returns how long the tenant's threads must pause."""
         with self._lock:
             now = time.monotonic()
             idle = now - BURST_SECONDS
             self._paid_until = {name: until for name, until in self._paid_until.items() if until > idle}
-            busy_others = sum(until > now for name, until in self._paid_until.items() if name != tenant)
-            # A little over the real cost, or one thread that never rests would not count as busy.
-            cost = seconds * (1.1 + busy_others)
+            self._busy_until = {name: until for name, until in self._busy_until.items() if until > now}
+            cost = seconds * len(self._busy_until.keys() | {tenant})
             until = self._paid_until[tenant] = self._paid_until.get(tenant, idle) + cost
-            return until - now
+            if seconds > SLICE_SECONDS / 2 or until > now:
+                self._busy_until[tenant] = max(until, now) + 2 * SLICE_SECONDS
+            return max(0, until - now)
 
 
 _pacer = _Pacer()
@@ -72,13 +74,13 @@ class _Job:
 
     def run(self, work: Callable[[], T]) -> T:
         self._began = self._charged = time.thread_time()
-        self.next_look = time.monotonic() + SLICE_SECONDS
         _current.job = self
         try:
-            checkpoint()
+            checkpoint()  # the tenant's earlier jobs may have earned it a pause
             return work()
         finally:
             _current.job = None
+            _pacer.charge(self._tenant, time.thread_time() - self._charged)
 
     def pace(self) -> None:
         now = time.thread_time()
