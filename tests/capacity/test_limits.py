@@ -56,5 +56,5 @@ def test_the_operator_can_lower_the_memory_but_not_raise_it():
 @pytest.mark.parametrize(("megabytes", "workers"), [(512, 1), (1500, 1), (2048, 4), (65_536, 8)])
 def test_the_budgets_fit_into_the_memory(megabytes, workers):
     capacity = Capacity(HostLimits(megabytes * MB, 4096, 4096), workers)
-    each = capacity.memory.size + 2 * capacity.cache_bytes + 128 * MB
+    each = capacity.memory.size + capacity.conversations.size + 2 * capacity.cache_bytes + 128 * MB
     assert capacity.sandbox_memory + workers * each < megabytes * MB

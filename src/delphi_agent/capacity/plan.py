@@ -24,8 +24,10 @@ class Capacity:
         descriptors = max(limits.descriptors - OWN_DESCRIPTORS, 32)
 
         # Request bodies, transfers, and the lists of files that runs and downloads hold on to.
-        self.memory = Budget("memory", spare // 2, "memory")
-        self.long_jobs = Budget("long_file_jobs", max(2, spare // 3 // LONG_JOB), "time for file work")
+        self.memory = Budget("memory", spare * 2 // 5, "memory")
+        # Apart from that, since a run holds its conversation while it waits for the list of its files.
+        self.conversations = Budget("conversation_memory", spare * 2 // 5, "memory for conversations")
+        self.long_jobs = Budget("long_file_jobs", max(2, spare // 5 // LONG_JOB), "time for file work")
         self.cache_bytes = min(spare // 16, 100 * MB)  # for each of the two caches of file lists
 
         # A stream's run needs a second socket, for its model, so connections get under half.

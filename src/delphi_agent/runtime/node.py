@@ -115,7 +115,9 @@ class Node:
             sandbox,
             settings.strict_orchestrator,
         )
-        agents = AgentFactory(setups, branches, quotas, ledger, self.subagent_slots, store)
+        agents = AgentFactory(
+            setups, branches, quotas, ledger, self.subagent_slots, store, capacity.conversations
+        )
         recovery = Recovery(store, coordinator)
         compactor = Compactor(branches, quotas, ledger, providers, settings.run_max_ttl_ms)
 
@@ -136,7 +138,16 @@ class Node:
         inputs, receipts = RunInputs(self._registry, workspaces), Receipts(store, deletions)
         queue_modes = QueueModes(coordinator, sessions, leases, scheduler, quotas, ledger)
         prompts = Prompts(
-            store, sessions, branches, quotas, inputs, receipts, queue_modes, scheduler, deletions
+            store,
+            sessions,
+            branches,
+            quotas,
+            inputs,
+            receipts,
+            queue_modes,
+            scheduler,
+            deletions,
+            capacity.conversations,
         )
         control = Control(sessions, leases, scheduler, inputs, storage)
         history = History(id, store, sessions, locks, quotas, compactor, background)

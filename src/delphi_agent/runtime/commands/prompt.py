@@ -7,6 +7,7 @@ when its commit loses to another writer, or the session's lease is not free yet,
 import asyncio
 from dataclasses import dataclass
 
+from delphi_agent.capacity.budget import Budget
 from delphi_agent.data import now_ms
 from delphi_agent.errors import BadRequest, Rejected, Unavailable
 from delphi_agent.protocol.requests import QueueMode
@@ -19,7 +20,8 @@ from delphi_agent.runtime.scheduling.deletion import Deletions
 from delphi_agent.runtime.scheduling.locks import RETRY_SECONDS
 from delphi_agent.runtime.scheduling.scheduler import Scheduler
 from delphi_agent.runtime.sessions import transitions
-from delphi_agent.runtime.sessions.branches import Branches
+from delphi_agent.runtime.sessions.branches import Branches, memory_for
+from delphi_agent.runtime.sessions.entries import size_of
 from delphi_agent.runtime.sessions.lease import Refusal, SessionLease
 from delphi_agent.runtime.sessions.repository import NoSession, Sessions, new_session
 from delphi_agent.store.base import Store
@@ -46,6 +48,7 @@ class Prompts:
     queue_modes: QueueModes
     scheduler: Scheduler
     deletions: Deletions
+    memory: Budget  # for conversations
 
     async def admit(self, context: CommandContext) -> Stream:
         waited = 0.0  # pauses are added up, not timed, so that a slow store does not make a session look busy
@@ -116,6 +119,9 @@ class Prompts:
 
     async def _start(self, context: CommandContext, session: Session, input: RunInput) -> Stream | Refusal:
         await context.check_quota(self.quotas)
+        if size := memory_for(size_of(input.message)):
+            # Its run would hold a large prompt while it waits for memory. Here it can still be refused.
+            (await self.memory.take(size)).release()
         state = transitions.accept(session, context.id, context.caller.user, now_ms())
         lease = await self.scheduler.start(session, Run.of(session, state, input))
         if not isinstance(lease, SessionLease):

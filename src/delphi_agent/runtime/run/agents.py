@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from delphi_agent.agent import loop
+from delphi_agent.capacity.budget import Budget, Share
 from delphi_agent.llm.messages import UserMessage
 from delphi_agent.protocol.runs import PendingInput, SubagentState
 from delphi_agent.runtime.run.approvals import InputNeeded
+from delphi_agent.runtime.run.growth import Growth
 from delphi_agent.runtime.run.host import SessionHost
 from delphi_agent.runtime.run.meter import Meter, Progress
 from delphi_agent.runtime.run.recorder import Recorder
@@ -43,6 +45,7 @@ class AgentFactory:
     ledger: Ledger
     slots: SubagentSlots
     store: Store
+    memory: Budget  # for conversations
 
     async def prepare(
         self, lease: SessionLease, input: RunInput, opening: Sequence[Entry], progress: Progress
@@ -50,10 +53,16 @@ class AgentFactory:
         """`opening` holds the entries that the claim has just added, which need not be read back."""
         session = lease.session
         setup = await self.setups.gather(session, input)
-        branch = await self.branches.take(session.key, opening[0].parent_id if opening else session.head)
+        memory = self.memory.share()
+        try:
+            head = opening[0].parent_id if opening else session.head
+            branch = await self.branches.take(session.key, head, memory)
+        except BaseException:
+            memory.release()
+            raise
         for entry in opening:
             branch.add(entry)
-        return RunAgents(self, lease, setup, input, branch, progress)
+        return RunAgents(self, lease, setup, input, branch, progress, memory)
 
 
 class RunAgents:
@@ -67,19 +76,13 @@ class RunAgents:
         input: RunInput,
         branch: Branch,
         progress: Progress,
+        memory: Share,
     ) -> None:
         self._factory, self._lease, self._setup, self._progress = factory, lease, setup, progress
-        self._instructions = ""
+        self._instructions, self._memory = "", memory
         max_tokens = setup.agent.settings.limits.max_tokens
-        at_start = lease.session.text_bytes
-        self._meter = Meter(
-            factory.quotas,
-            factory.ledger,
-            setup.caller,
-            progress,
-            max_tokens,
-            lambda: lease.session.text_bytes - at_start,
-        )
+        growth = Growth(lease, factory.quotas.storage, memory, branch.size)
+        self._meter = Meter(factory.quotas, factory.ledger, setup.caller, progress, max_tokens, growth)
         self.environment = factory.setups.environment(setup, lease)
         # With a reference cycle, ended runs would pile up until the garbage collector stalls every stream.
         run_subagent = partial(RunAgents._run_subagent, weakref.proxy(self))
@@ -132,6 +135,7 @@ class RunAgents:
 
     async def close(self) -> None:
         await self.subagents.abort_all()
+        self._memory.release()
         await self.environment.close()
         await self.environment.workspace.close()
         if not self._lease.fenced:  # otherwise the branch may not match the store

@@ -1,7 +1,6 @@
 """Counting what a run uses, and stopping it at its limits."""
 
 import time
-from collections.abc import Callable
 
 from delphi_agent.agent.tokens import estimate, overhead
 from delphi_agent.agent.turn import Stop
@@ -10,13 +9,12 @@ from delphi_agent.llm.messages import Usage
 from delphi_agent.llm.provider import Provider, Request
 from delphi_agent.llm.reply import Reply
 from delphi_agent.runtime.events.publisher import Channel
+from delphi_agent.runtime.run.growth import Growth
 from delphi_agent.store.records import RunState
 from delphi_agent.telemetry import metrics, tracing
 from delphi_agent.tenancy.identity import Caller
 from delphi_agent.tenancy.ledger import Account, Ledger
 from delphi_agent.tenancy.quotas import Quotas
-
-UNCHECKED_BYTES = 1 << 20  # of a run's messages
 
 
 class Progress:
@@ -44,19 +42,18 @@ class Meter:
         caller: Caller,
         progress: Progress,
         max_tokens: int | None = None,
-        stored_so_far: Callable[[], int] = lambda: 0,
+        growth: Growth | None = None,
     ) -> None:
         self._quotas, self._ledger, self._caller = quotas, ledger, caller
-        self._progress, self._max_tokens, self._stored_so_far = progress, max_tokens, stored_so_far
+        self._progress, self._max_tokens, self._growth = progress, max_tokens, growth
 
     async def check_limits(self) -> None:
         if self._max_tokens and self._progress.usage.total >= self._max_tokens:
             raise Stop("QUOTA_REJECTED", f"The run has used its agent's limit of {self._max_tokens} tokens.")
         try:
             await self._quotas.check_tokens(self._caller.tenant)
-            # A short run was checked when it was admitted, and may finish although the disk has filled since.
-            if self._stored_so_far() > UNCHECKED_BYTES:
-                await self._quotas.storage.check(self._caller.tenant)
+            if self._growth:
+                await self._growth.check()
         except (Rejected, StorageFull) as rejection:
             raise Stop("QUOTA_REJECTED", str(rejection)) from None
 

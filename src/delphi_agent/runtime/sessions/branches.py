@@ -5,12 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from delphi_agent.agent.context import Context, Step
+from delphi_agent.capacity.budget import Share
 from delphi_agent.runtime.sessions.entries import size_of, step_of, walk
 from delphi_agent.store.base import Store
 from delphi_agent.store.records import Entry
 
 CACHED_BRANCHES = 500
 CACHED_BYTES = 32 << 20
+UNCOUNTED_BYTES = 128 << 10  # a conversation this short never waits for memory
+
+
+def memory_for(size: int) -> int:
+    """What a conversation of this size takes of the budget. A request to the model is a second copy of it."""
+    return 2 * size if size > UNCOUNTED_BYTES else 0
 
 
 @dataclass
@@ -54,15 +61,30 @@ class Branches:
         self._cached: OrderedDict[str, Branch] = OrderedDict()
         self._size = 0
 
-    async def take(self, key: str, head: str | None) -> Branch:
-        """Takes the branch out of the cache, and brings it up to `head`. The caller may change it."""
+    async def take(self, key: str, head: str | None, memory: Share | None = None) -> Branch:
+        """Takes the branch out of the cache, and brings it up to `head`. The caller may change it.
+
+        With `memory`, it waits until that share covers the branch, and keeps nothing loaded while it waits.
+        """
+        while isinstance(loaded := await self._load(key, head, memory), int):
+            assert memory
+            await memory.wait_for(2 * loaded, timeout=None)
+            if memory.amount < loaded:  # it has all that a tenant can get, so waiting again would not help
+                memory = None
+        return loaded
+
+    async def _load(self, key: str, head: str | None, memory: Share | None) -> Branch | int:
+        """The branch, or the memory that it was found to need and could not get."""
         branch = self.forget(key) or Branch()
         newer: list[Entry] = []
-        oldest_needed = None
+        oldest_needed, size = None, branch.size
         if branch.head == head:
-            return branch
+            return branch if _covers(memory, size) else memory_for(size)
         async for entry in walk(self._store, key, head):
             newer.append(entry)
+            size += size_of(entry.message)
+            if not _covers(memory, size):
+                return memory_for(size)
             if branch.head and entry.parent_id == branch.head:
                 break
             if entry.compaction and not oldest_needed:
@@ -86,3 +108,7 @@ class Branches:
         if branch := self._cached.pop(key, None):
             self._size -= branch.size
         return branch
+
+
+def _covers(memory: Share | None, size: int) -> bool:
+    return not memory or memory_for(size) <= memory.amount or memory.try_resize(memory_for(size))
