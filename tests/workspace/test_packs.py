@@ -341,7 +341,7 @@ def test_a_full_disk_is_named_and_can_be_freed(tmp_path, checkout):
             assert (refusal.value.code, packs.objects.sizes("key")) == ("disk_full", before)
         with pytest.raises(OSError, match="No space"):
             (disk / "filler").write_bytes(bytes(400_000))
-        packs.keep_only([snapshot.id])
+        packs.keep_only([snapshot.id], packs.objects.names(packs.folder))
         assert folder.capture().changed == ["a"]
     finally:
         subprocess.run(["umount", disk], check=True)
@@ -356,7 +356,7 @@ def test_a_damaged_index_deletes_nothing(packs, checkout, tmp_path):
     pack.write_bytes(pack.read_bytes()[:-4] + b"oops")
     packs.objects.put(packs.folder, "other", b"data")
     with pytest.raises(Unavailable, match="damaged"):
-        packs.keep_only([snapshot.id])
+        packs.keep_only([snapshot.id], packs.objects.names(packs.folder))
     assert len(packs.objects.names(packs.folder)) == 2
 
 
@@ -399,7 +399,7 @@ def test_after_a_repack_little_more_than_the_live_data_stays(packs, checkout, se
         assert packs.objects.sizes(packs.folder).items() >= before.items()
         assert packs.stored_bytes() == sum(before.values()) + asked[-1]
         for _ in range(2):
-            packs.keep_only(new.values())
+            packs.keep_only(new.values(), packs.objects.names(packs.folder))
         assert all(describe(checkout(new[old]).root) == history[old] for old in kept)
         trees = [packs.load(snapshot) for snapshot in new.values()]
         live = {chunk.digest: chunk.stored for one in trees for chunk in tree.chunks_of(one.entries)}
@@ -407,14 +407,14 @@ def test_after_a_repack_little_more_than_the_live_data_stays(packs, checkout, se
         assert [len(one.layers) for one in trees] == [1] * len(trees)
         assert packs.repack(list(new.values()), refuse) == {snapshot: snapshot for snapshot in new.values()}
         folder.tree = trees[0]
-    packs.keep_only([])
+    packs.keep_only([], packs.objects.names(packs.folder))
     assert packs.stored_bytes() == 0
 
 
 def test_repacked_snapshots_share_what_they_stored_apart(packs):
     data = os.urandom(1_000_000)
     new = packs.repack([write_format_1(packs, {name: data}) for name in "ab"])
-    packs.keep_only(new.values())
+    packs.keep_only(new.values(), packs.objects.names(packs.folder))
     assert packs.stored_bytes() < 1_010_000
     assert [content(packs, id, name) for id, name in zip(new.values(), "ab", strict=True)] == [data, data]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from delphi_agent.capacity.file_work import checkpoint
-from delphi_agent.errors import StorageFull, Unavailable
+from delphi_agent.errors import DiskFull, Unavailable
 from delphi_agent.workspace.paced import paced
 
 PARALLEL_REQUESTS = 4  # for one job, each of which takes a thread
@@ -19,7 +19,7 @@ PARALLEL_REQUESTS = 4  # for one job, each of which takes a thread
 class Objects(Protocol):
     """Immutable objects of a few MB, in flat folders. Calls block, and raise `Unavailable` when they fail.
 
-    A write raises `StorageFull` if there is no space, and then leaves no part of the object.
+    A write raises `DiskFull` if there is no space, and then leaves no part of the object.
     """
 
     is_remote: bool  # whether each request is slow, so that few and large ones pay
@@ -130,7 +130,7 @@ def _unless_full() -> Iterator[None]:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         message = "The disk that holds the snapshots is full. Prune or delete sessions to free space."
-        raise StorageFull(message, "disk_full") from error
+        raise DiskFull(message) from error
 
 
 def _sync(path: str | Path) -> None:

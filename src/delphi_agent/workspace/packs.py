@@ -131,14 +131,14 @@ class Packs:
             new = {tree.id: writer.write_whole_index(_using(chunks, tree.entries)) for tree in plan.trees}
         return {snapshot: new.get(snapshot, snapshot) for snapshot in trees}
 
-    def keep_only(self, snapshots: Iterable[str]) -> None:
-        """Deletes every object that these snapshots do not need. No writer may be at work meanwhile."""
+    def keep_only(self, snapshots: Iterable[str], among: Iterable[str]) -> None:
+        """Deletes those of the objects `among` that these snapshots do not need."""
         needed: set[str] = set()
         for snapshot in snapshots:
             index = self._index(snapshot)
             index.verify()  # a damaged header must not decide what is deleted
             needed.update(index.packs)
-        for names in batches(set(self.objects.names(self.folder)) - needed, 100):
+        for names in batches(set(among) - needed, 100):
             self.objects.delete(self.folder, names)
 
     def delete(self) -> None:
@@ -151,7 +151,7 @@ class Packs:
 class SnapshotWriter:
     """Makes one snapshot on top of `base`. If its `with` block fails, what it stored is removed.
 
-    A snapshot that removes a path and stores no new data never asks for `room`, so tidying always works.
+    A snapshot that has fewer paths and no new data never asks for `room`, so tidying always works.
     """
 
     def __init__(self, packs: Packs, base: Tree, room: Room | None = None) -> None:
@@ -199,7 +199,7 @@ class SnapshotWriter:
         edited = any(is_edit(path, old.get(path), entries.get(path)) for path in paced(notable))
 
         has_new_data = self._written or self._buffer
-        if not has_new_data and any(path not in entries for path in paced(changed)):
+        if not has_new_data and len(entries) < len(old):
             self._room = None
         elif small := self._packs_to_merge(entries):
             entries = _using(self.move(_by_digest(entries), small), entries)

@@ -12,7 +12,7 @@ from delphi_agent.capacity.budget import WAIT_SECONDS
 from delphi_agent.capacity.disk import Disk
 from delphi_agent.capacity.file_work import in_thread, stream
 from delphi_agent.capacity.plan import Capacity, measure_capacity
-from delphi_agent.errors import BadRequest, ConfigError, StorageFull, TooLarge, Unavailable
+from delphi_agent.errors import BadRequest, ConfigError, DiskFull, TooLarge, Unavailable
 from delphi_agent.settings.schema import Settings
 from delphi_agent.workspace.archive import read_archive, write_archive
 from delphi_agent.workspace.capture import blocks
@@ -193,7 +193,7 @@ class Workspaces:
     async def delete_unneeded(self, key: str, objects: Collection[str], snapshots: Sequence[str]) -> None:
         """Deletes those of the objects that the snapshots do not need."""
         self._trees.forget(key)
-        await in_thread(lambda: self._trees.packs(key).keep_only(snapshots))
+        await in_thread(lambda: self._trees.packs(key).keep_only(snapshots, among=objects))
         await self._measure_snapshot_disk()
 
     async def repack(self, key: str, snapshots: Sequence[str]) -> dict[str, str]:
@@ -205,7 +205,7 @@ class Workspaces:
             if disk:
                 disk.measure()
                 if total - written > disk.free:
-                    raise StorageFull("The disk has no room to repack the files.")
+                    raise DiskFull("The disk has no room to repack the files.")
             written = total
 
         return await in_thread(lambda: self._trees.packs(key).repack(snapshots, room))
@@ -241,7 +241,7 @@ class Workspaces:
             objects = S3Objects(bucket, self._settings)
         # Only a write shows that the credentials will do. Each process has its own folder to write in.
         probe = f"{_PROBES}{secrets.token_hex(8)}"
-        with suppress(StorageFull):  # the server must start on a full disk, so that it can delete
+        with suppress(DiskFull):  # the server must start on a full disk, so that it can delete
             objects.put(probe, "probe", b"probe")
         objects.delete(probe, ["probe"])
         return objects

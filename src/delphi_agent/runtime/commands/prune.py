@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from delphi_agent.errors import StorageFull
+from delphi_agent.errors import DiskFull
 from delphi_agent.runtime.commands.context import CommandContext, Outcome
 from delphi_agent.runtime.events.streams import Stream
 from delphi_agent.runtime.scheduling.locks import Locks
@@ -40,7 +40,7 @@ class Pruner:
             before = await self.workspaces.stored_bytes(key)
             # Whole packs go first, since that needs no space and makes some for repacking the rest.
             await self._commit_then_delete(lease, pruning.give_up_versions)
-            with suppress(StorageFull):
+            with suppress(DiskFull):
                 new_ids = await self.workspaces.repack(key, pruning.snapshots_to_keep(lease.session))
                 await self._commit_then_delete(
                     lease, lambda session: pruning.rename_snapshots(session, new_ids)
