@@ -47,7 +47,15 @@ class Client:
         await self.request("PUT", f"/api/sessions/{session}/{path}", data=pieces(content))
 
     async def delete(self, session):
-        await self.request("DELETE", f"/api/sessions/{session}")
+        """A run that waits for a client tool keeps its session busy, so it is aborted first."""
+        for attempts_left in reversed(range(10)):
+            try:
+                return await self.request("DELETE", f"/api/sessions/{session}")
+            except Refused as error:
+                if not (attempts_left and str(error).startswith("409")):
+                    raise
+            await self.abort(session)
+            await asyncio.sleep(0.2)
 
     async def abort(self, session):
         await self.request("POST", "/api/runs", json={"sessionId": session, "command": "abort"})
@@ -110,6 +118,8 @@ class Connection:
         if not start:
             raise Refused("dropped")
         if (status := int(start.split()[1])) != 200:
+            if not ERROR_CODE.search(start):  # the body may come in a packet of its own
+                start += await self._loop.sock_recv(self._raw, 1024)
             raise refusal(status, start)
 
     async def hold(self, seconds):

@@ -248,13 +248,12 @@ class Greedy:
         await self._delete(session)
 
     async def _delete(self, session):
-        with suppress(*FAILURES):
-            await self._client.abort(session)  # its run may be waiting for a client tool
+        outcome = SERVED
         try:
             await self._client.delete(session)
-            self.outcomes["deletions"][SERVED] += 1
         except FAILURES as error:
-            self.outcomes["deletions"][_cause(error)] += 1
+            outcome = _cause(error)
+        self.outcomes["deletions"][outcome] += 1
 
 
 async def _hold(connection):
