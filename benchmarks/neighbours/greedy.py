@@ -32,7 +32,10 @@ NESTED_SCHEMA = {
         "20": {"type": "integer"},
     },
 }
-SCATTER = """perl -e 'open F, ">sparse"; for (1..5000) { seek F, $_ << 19, 0; print F $_ } close F or die'"""
+# 50 files, each with a few bytes every 512 KB: 2.6 GB long, and 20 MB on disk.
+SCATTER = """perl -e 'for $name (1..50) {
+    open F, ">$name"; for (1..100) { seek F, $_ << 19, 0; print F "$name $_" } close F or die
+}'"""
 
 
 class Kind(NamedTuple):
