@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import io
 import json
 import os
+import tarfile
 import tracemalloc
 from contextlib import contextmanager
 
@@ -274,3 +276,19 @@ async def test_ag_ui_sends_a_large_state_back_whole_once_there_is_memory(served)
     events = [json.loads(line[6:]) for line in (await answer).text.splitlines() if line.startswith("data: ")]
     [snapshot] = [event["snapshot"] for event in events if event["type"] == "STATE_SNAPSHOT"]
     assert (snapshot["text"], snapshot["plan"]["task"]) == (state["text"], "t")
+
+
+async def test_a_flood_of_uploads_and_exports_all_get_their_turn(served):
+    """Each also needs memory for its session's list of files, while others wait in line."""
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        for number in range(300):
+            tar.addfile(tarfile.TarInfo(f"f{number}"))
+    served.memory.size = 32 * MB
+
+    async def use(session):
+        url = f"/api/sessions/{session}/workspace.tar.gz"
+        answers = [await served.http.put(url, content=archive.getvalue()) for _ in range(2)]
+        return [answer.status_code for answer in (*answers, await served.http.get(url))]
+
+    assert await asyncio.gather(*(use(f"s{n}") for n in range(8))) == [[200] * 3] * 8
