@@ -15,6 +15,8 @@ from delphi_agent.sandbox.base import SandboxError
 from delphi_agent.settings.schema import Settings
 from delphi_agent.tools.capture import Capture
 from tests.sandbox.crowd import ROOMY, crowd, small_node
+from tests.support import servers
+from tests.support.api import Session
 from tests.support.sandboxes import MB, settings_for, until
 from tests.support.servers import ROOT
 
@@ -198,3 +200,19 @@ async def test_endless_output_takes_turns_and_bounded_room(tmp_path, monkeypatch
         assert 0 < sum(saved) == shared.outputs.used <= 1.5 * MB
         assert "Full output: /outputs/" in await new_run("quiet").bash("seq 3000")
     assert shared.outputs.used == 0
+
+
+async def test_older_outputs_give_way_only_to_one_that_is_saved(tmp_path):
+    async with crowd(tmp_path, BUBBLEWRAP) as (new_run, shared):
+        shared.outputs.size, run = MB, new_run("acme")
+        assert "The first " in await run.bash("seq 200000")
+        [first] = run.environment.outputs.path.iterdir()
+        await run.bash("printf %45000s")
+        assert shared.outputs.used == first.stat().st_size
+        assert "Full output" in await run.bash("seq 50000")
+        assert not first.exists()
+
+
+def test_a_sandbox_goes_before_a_server_whose_own_score_is_high(launch, monkeypatch):
+    monkeypatch.setattr(servers, "DELPHI", ["choom", "-n", "900", "--", *servers.DELPHI])
+    assert Session(launch()).shell("cat /proc/{1,self}/oom_score_adj").split() == ["1000", "1000"]

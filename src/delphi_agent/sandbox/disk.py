@@ -12,7 +12,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from delphi_agent.capacity.budget import Share, current_tenant
-from delphi_agent.capacity.disk import INODE_BYTES, Disk
+from delphi_agent.capacity.disk import INODE_BYTES, PLENTY, Disk
 from delphi_agent.capacity.file_work import checkpoint, in_thread
 from delphi_agent.sandbox.base import in_megabytes, sandbox_threads
 from delphi_agent.sandbox.inside import unlinked_bytes
@@ -125,7 +125,9 @@ class DiskMeter:
         return may_be_over or self._near_the_end or time.monotonic() > self._due
 
     async def read_free_space(self) -> None:
-        await sandbox_threads.run(self._disk.measure)
+        """Goes after a command. Where there is plenty, the gauge's last reading will do."""
+        if self._disk.free < PLENTY + self._limit:
+            await sandbox_threads.run(self._disk.measure)
 
     async def reason_to_stop(self, find_root: Callable[[], Awaitable[Path | None]]) -> str | None:
         """None for a workspace that is too large but not growing, so that a command can tidy it."""

@@ -140,7 +140,7 @@ class DockerSandbox(ShellSandbox):
             f"--cpu-quota={max(limits.cpu_quota, 1000)}",
             f"--memory={self._memory}",
             f"--memory-swap={self._memory}",
-            *("--oom-score-adj=500", "--cpu-shares=128"),
+            *(f"--oom-score-adj={scripts.oom_score(scripts.KEEPER_SCORE)}", "--cpu-shares=128"),
             *(f"--env={name}={value}" for name, value in self._proxies.items()),
             f"--pids-limit={limits.pids}",
             f"--tmpfs=/tmp:exec,mode=1777,size={limits.tmp}",

@@ -2,6 +2,8 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 
 # The keeper holds a sandbox open. It runs each request from its input (a length, then that much code) and
 # answers with the status, or with $answer if the code sets it.
@@ -62,17 +64,30 @@ done
 
 
 # Runs before a sandbox's first program. When memory runs out, the kernel then takes that before the server.
-# The arguments up to `--` are the cgroups to join.
+# The arguments are that score, and up to `--` the cgroups to join.
 ENTER = """
-echo 500 2>/dev/null >/proc/self/oom_score_adj
+echo "$1" 2>/dev/null >/proc/self/oom_score_adj
+shift
 while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done
 shift
 exec "$@"
 """
 
 
+KEEPER_SCORE, COMMAND_SCORE = 500, 600
+
+
+@cache
+def oom_score(above_server: int) -> int:
+    """A value for oom_score_adj. The server's own may be high already, as in a Kubernetes pod."""
+    own = 0
+    with suppress(OSError), open("/proc/self/oom_score_adj", "rb", 0) as file:
+        own = int(file.read())
+    return min(max(own, 0) + above_server, 1000)
+
+
 def entering(cgroups: Sequence[str] = ()) -> list[str]:
-    return ["/bin/sh", "-c", ENTER, "sh", *cgroups, "--"]
+    return ["/bin/sh", "-c", ENTER, "sh", str(oom_score(KEEPER_SCORE)), *cgroups, "--"]
 
 
 def keeper() -> list[str]:
@@ -92,7 +107,7 @@ def command(argv: Sequence[str], env: Mapping[str, str], folder: str, largest_fi
 trap : HUP INT TERM
 set -m
 (
-  echo 600 2>/dev/null >/proc/self/oom_score_adj
+  echo {oom_score(COMMAND_SCORE)} 2>/dev/null >/proc/self/oom_score_adj
   ulimit -c 0 -f {-(-largest_file // 1024)}
   {setup}
   export LANG=C.UTF-8 {variables}

@@ -22,6 +22,7 @@ class Capture:
         self._update = update
         self._outputs = outputs
         self._start = bytearray()
+        self._reserved = 0
         self._end = ""
         self._unshown = ""
         self._size = 0
@@ -32,7 +33,7 @@ class Capture:
     def add(self, chunk: bytes) -> None:
         if len(self._start) == self._size < MAX_SAVED_BYTES:  # nothing is missing so far
             kept = chunk[: MAX_SAVED_BYTES - self._size]
-            if self._outputs.reserve(len(kept)):
+            if self._size + len(kept) <= MAX_BYTES or self._reserve(self._size + len(kept)):
                 self._start += kept
         self._size += len(chunk)
         self._newlines += chunk.count(b"\n")
@@ -54,7 +55,7 @@ class Capture:
         self.stop_updates()
         text, cut = tail(self._end + self._decoder.decode(b"", final=True))
         if not cut:
-            self._outputs.release(len(self._start))
+            self._outputs.release(self._reserved)
             return text
         saved = await self._save()
         lines = self._newlines + (not text.endswith("\n"))
@@ -64,8 +65,14 @@ class Capture:
         text, self._unshown, self._timer = self._unshown, "", None
         self._update(text)
 
+    def _reserve(self, size: int) -> bool:
+        """Only an output that will be saved takes room, since that may cost an older one."""
+        if size > self._reserved and self._outputs.reserve(size - self._reserved):
+            self._reserved = size
+        return size <= self._reserved
+
     async def _save(self) -> str:
-        if not self._start:
+        if not (self._start and self._reserve(len(self._start))):
             return "It was not saved: this tenant has its full share of the room for outputs"
         try:
             name = await self._outputs.save(self._start)

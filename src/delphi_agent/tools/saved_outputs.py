@@ -12,7 +12,7 @@ MAX_SAVED_FILES = 16  # of one run; the oldest go first
 
 
 class SavedOutputs:
-    """An output counts against the node's budget from its first byte, while it is still in memory."""
+    """An output counts against the node's budget already while it is collected in memory."""
 
     def __init__(self, scratch: Scratch, budget: Budget) -> None:
         self.path = scratch.path
@@ -23,6 +23,8 @@ class SavedOutputs:
 
     def reserve(self, size: int) -> bool:
         """Gives up the run's older outputs if that is what it takes."""
+        if size > self._share.room + sum(taken for _, taken in self._files):
+            return False
         while not self._share.try_resize(self._share.amount + size):
             if not self._files:
                 return False
