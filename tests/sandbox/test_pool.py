@@ -216,3 +216,13 @@ async def test_older_outputs_give_way_only_to_one_that_is_saved(tmp_path):
 def test_a_sandbox_goes_before_a_server_whose_own_score_is_high(launch, monkeypatch):
     monkeypatch.setattr(servers, "DELPHI", ["choom", "-n", "900", "--", *servers.DELPHI])
     assert Session(launch()).shell("cat /proc/{1,self}/oom_score_adj").split() == ["1000", "1000"]
+
+
+async def test_the_reason_for_a_stop_outlasts_questions_to_the_dead_sandbox(tmp_path):
+    async with crowd(tmp_path, BUBBLEWRAP) as (new_run, _):
+        run = new_run("acme")
+        await run.bash("sleep 20 &>/dev/null &")
+        sandbox = await run.environment.sandbox()
+        sandbox.place.stop("The reason.")
+        assert await sandbox.busy()
+        assert await run.bash("true") == "[The reason.]"

@@ -158,6 +158,11 @@ class ShellSandbox(ABC):
             command = await asyncio.shield(starting)
             status = await command.wait()
             await command.drain(self.silence)
+        except SandboxError as error:  # a limit that was hit is the better explanation
+            notices, self.notices = self.notices, []
+            raise SandboxError(
+                self._stopped_because or " ".join([*dict.fromkeys(notices), str(error)])
+            ) from error
         except asyncio.CancelledError:
             # One that writes nothing is given longer, since giving up takes the other commands along.
             await uninterrupted(self._kill(starting, ANSWER_SECONDS if read_only else KILL_SECONDS))
@@ -203,6 +208,7 @@ class ShellSandbox(ABC):
         return await self.ask_number(code) == 0
 
     async def ask_number(self, code: str) -> int:
+        """As `ask`, but gives the status, or what the code has put in $answer."""
         request = code.encode(errors="replace")
         async with self._asking:
             if self.alive:
@@ -212,7 +218,7 @@ class ShellSandbox(ABC):
                         if (status := await self._answers.number()) is not None:
                             return status
         self._begin_closing()
-        raise self._failure(STOPPED)
+        raise SandboxError(STOPPED)
 
     def background(self, work: Coroutine[Any, Any, None]) -> None:
         """Runs `work` until it ends or the sandbox closes."""
@@ -244,11 +250,6 @@ class ShellSandbox(ABC):
         if self._connected:
             self.kill()
             self._begin_closing()
-
-    def _failure(self, usual_reason: str) -> SandboxError:
-        """A limit that was hit is the better explanation."""
-        notices, self.notices = self.notices, []
-        return SandboxError(self._stopped_because or " ".join([*dict.fromkeys(notices), usual_reason]))
 
     def _leave_pool(self) -> None:
         if self.pool and self.place:
@@ -285,14 +286,14 @@ class ShellSandbox(ABC):
             command = Command(*await self.dispatch(script), on_output)
         except OSError as error:
             reason = f"The command could not be started: {error.strerror}." if self.alive else STOPPED
-            raise self._failure(reason) from error
+            raise SandboxError(reason) from error
         self._commands.append(command)
         self._has_run = True
         if not self._watching:
             self._watching = True
             self.background(self._watch())
         if not await command.started():
-            raise self._failure("The command could not be started: the sandbox was stopped or is full.")
+            raise SandboxError("The command could not be started: the sandbox was stopped or is full.")
         await self.started(command)
         return command
 
