@@ -62,7 +62,7 @@ async def test_the_largest_sandbox_is_stopped_and_its_next_command_says_why(
     async with crowd(tmp_path, settings) as (new_run, shared):
         large, small = new_run("acme"), new_run("acme")
         folder = await small.workspace.path()
-        growing = small.bash(f": >up; until [ -e go ]; do sleep 0.05; done; {fill(90)}")
+        growing = small.bash(f": >up; until [ -e go ]; do sleep 0.05; done; {fill(82)}")
         await until((folder / "up").exists)
         assert await large.bash(f"{fill(130)}; echo kept >note") == "(no output)"
         first = await large.environment.sandbox()
