@@ -101,7 +101,10 @@ async def test_a_pattern_cannot_hang_the_loop():
 @pytest.mark.parametrize(
     "schema",
     [
-        *({"$ref": f"#/$defs/{name}", "$defs": {name: STRING}} for name in ("Page[User]", "名 字")),
+        *(
+            {"$ref": f"#/$defs/{name}", "$defs": {name: STRING}}
+            for name in ("Page[User]", "名 字", "100%", "a#b")
+        ),
         {"$ref": "#/$defs/a%20b~1c", "$defs": {"a b/c": STRING}},
         {"$ref": "#name", "$defs": {"a": {"$anchor": "name", **STRING}}},
         {"$schema": DRAFT_7, "$ref": "#/$defs/a", "$defs": {"a": STRING}},

@@ -33,7 +33,6 @@ _HOLDING = {
     *("additionalProperties", "unevaluatedProperties", "propertyNames"),
 }
 _NAMING = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
-_URI_CHARACTERS = "%/:?#@!$&'()*+,;="
 _ROOT_URI = "urn:delphi:schema"
 
 
@@ -129,9 +128,11 @@ class Schema:
     def _adapt(self, part: Json) -> None:
         """Changes what real schemas hold, but the library would refuse or enforce too strictly."""
         for keyword in ("$schema", "contentEncoding", "contentMediaType"):
-            part.pop(keyword, None)
+            if isinstance(part.get(keyword), str):
+                del part[keyword]
         if isinstance(part.get("$ref"), str):  # generators write names such as Page[User] as they are
-            part["$ref"] = quote(part["$ref"], _URI_CHARACTERS)
+            address, mark, fragment = part["$ref"].partition("#")
+            part["$ref"] = address + mark + quote(unquote(fragment), "/$")
         # A pattern that the engine cannot run, as an MCP server may send, is left for the tool to enforce.
         if isinstance(part.get("pattern"), str) and not _compiles(part["pattern"]):
             self.unusable_patterns.append(part.pop("pattern"))
