@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-pytest_plugins = ["tests.support.services", "tests.support.nodes"]
+pytest_plugins = ["tests.loop_guard.plugin", "tests.support.services", "tests.support.nodes"]
 
 
 def pytest_configure():

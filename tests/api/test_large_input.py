@@ -60,5 +60,5 @@ def test_a_reply_of_very_many_json_values(session):
 
 
 def test_a_template_with_very_many_arguments(session):
-    Stream(session.post(prompt="/first hello" + " 'a'" * 500_000)).finish()
+    Stream(session.post(prompt="/first hello" + " a" * 1_500_000)).finish()
     assert session.messages()[0]["text"] == "Say hello"

@@ -15,6 +15,8 @@ import psutil
 ROOT = Path(__file__).parents[2]
 DELPHI = [sys.executable, "-m", "delphi_agent.cli"]
 API_KEY = "sk-test-secret"
+# What turns on tests/loop_guard in a server. Only pytest fills it, so benchmarks run unguarded.
+guard_environment = {}
 
 
 def free_port():
@@ -111,7 +113,7 @@ def start_delphi(cwd, model, settings=None, env=None, cpu=None, args=()):
     file = Path(cwd) / f"delphi-{port}.yaml"
     file.write_text(json.dumps({"pi": config}))
     base = {"PORT": str(port), "TEST_API_KEY": API_KEY, "PI_CONFIG": str(file)}
-    return Server([*DELPHI, "serve", *args], port, cwd, base | (env or {}), cpu)
+    return Server([*DELPHI, "serve", *args], port, cwd, base | guard_environment | (env or {}), cpu)
 
 
 @contextmanager

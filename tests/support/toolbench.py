@@ -12,6 +12,7 @@ from delphi_agent.settings.schema import Settings
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.environment import Environment
 from delphi_agent.workspace.workspaces import Workspaces
+from tests.loop_guard.watch import serving
 
 
 def put(path, content):
@@ -55,7 +56,9 @@ async def open_bench(folder, backend=None):
         "acme", "user-1", "main", "run-1", "call-1", environment, skills, True, lambda _: None
     )
     try:
-        yield Bench(context, catalog, await workspace.path())
+        bench = Bench(context, catalog, await workspace.path())
+        with serving():
+            yield bench
     finally:
         for opened in (environment, workspace, workspaces, catalog):
             await opened.close()
