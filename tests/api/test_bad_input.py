@@ -47,7 +47,7 @@ def test_a_bad_request_is_told_why_and_changes_nothing(node, llm, status, named,
     assert (everything(known), len(known.get("/api/sessions"))) == (before, 1)
 
 
-@pytest.mark.parametrize("command", ["abort", "steer", "continue", "compact", "fork", "navigate"])
+@pytest.mark.parametrize("command", ["abort", "steer", "continue", "compact", "fork", "navigate", "prune"])
 def test_a_command_on_an_unknown_session_is_a_404(session, command):
     response = session.post(command=command, prompt="hi", commandArgs={"entryId": "1-a"})
     assert error(response) == (404, "not_found")
@@ -217,7 +217,7 @@ class Fuzzer:
             return self.spoil({"threadId": self.session.id, "runId": fresh(), "messages": messages, **empty})
         answer = {"toolCallId": "c", "decision": "allow", "result": 1}
         args = {"entryId": self.entry_id, "runId": self.run_id, "keep": 1, "responses": [answer]}
-        commands = ("abort", "steer", "continue", "compact", "fork", "navigate", "respond")
+        commands = ("abort", "steer", "continue", "compact", "fork", "navigate", "respond", "prune")
         part = self.random.choice(
             [
                 {"prompt": "hi", "name": "n", "systemPrompt": "s", "projectKey": "p"},

@@ -19,7 +19,7 @@ CALLERS_OWN = {  # these name no session, and answer with what is the caller's
     "POST /api/catalog/reload",
 }
 TENANT_WIDE = {"GET /api/audit", "GET /api/usage", "GET /api/usage/today"}
-COMMANDS = ("abort", "steer", "continue", "compact", "fork", "navigate", "respond")
+COMMANDS = ("abort", "steer", "continue", "compact", "fork", "navigate", "respond", "prune")
 SECRET = "PRIVATE-TEXT"
 
 

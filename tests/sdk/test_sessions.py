@@ -60,6 +60,7 @@ async def test_every_route_and_command_is_covered(open_delphi, model, tmp_path, 
     assert not await session.compact()
     assert await session.compact(keep=1)
     await session.navigate(written.id)
+    assert await session.prune() >= 0
     assert (await session.entries())[-1] == written
     assert "compaction" in [entry.type for entry in await session.entries(tree=True)]
     await session.rename("renamed")

@@ -19,6 +19,7 @@ from delphi_agent.server.pages import Cursor, Limit, page_response
 from delphi_agent.server.peers import SMALL_BYTES, peer_of
 from delphi_agent.server.streams import Download
 from delphi_agent.server.turns import Turn
+from delphi_agent.workspace.packs import Room
 from delphi_agent.workspace.tree import FileInfo, Snapshot
 
 UPLOAD_MEMORY = 10 * MB  # mostly the buffer of the pack that is being written
@@ -100,10 +101,10 @@ async def upload_file(
 ) -> EntryView:
     """Makes the session if need be. Answers with the entry that records the change."""
 
-    async def put(key: str, snapshot: str | None, limit: int) -> Snapshot:
+    async def put(key: str, snapshot: str | None, limit: int, room: Room) -> Snapshot:
         if (declared_length(request) or 0) > limit:
             raise TooLarge(f"The body is over the workspace limit of {limit} bytes.")
-        return await node.workspaces.put(key, snapshot, path, peer_of(request.scope).body(), limit)
+        return await node.workspaces.put(key, snapshot, path, peer_of(request.scope).body(), limit, room)
 
     await _wait_to_upload(request, archive=False)
     return await node.changes.change_files(
@@ -115,7 +116,7 @@ async def upload_file(
 async def delete_file(node: TheNode, caller: Who, session_id: str, path: str) -> EntryView:
     """Removes a file, or a folder with all in it."""
 
-    async def remove(key: str, snapshot: str | None, limit: int) -> Snapshot:
+    async def remove(key: str, snapshot: str | None, limit: int, room: Room) -> Snapshot:
         return await node.workspaces.remove(key, snapshot, path)
 
     return await node.changes.change_files(caller, session_id, "file_deleted", remove)
@@ -136,8 +137,8 @@ async def upload_workspace(
 ) -> EntryView:
     """Replaces all files. An archive with a path that leads outside is refused whole."""
 
-    async def replace(key: str, snapshot: str | None, limit: int) -> Snapshot:
-        return await node.workspaces.replace(key, snapshot, peer_of(request.scope).body(), limit)
+    async def replace(key: str, snapshot: str | None, limit: int, room: Room) -> Snapshot:
+        return await node.workspaces.replace(key, snapshot, peer_of(request.scope).body(), limit, room)
 
     await _wait_to_upload(request, archive=True)
     return await node.changes.change_files(

@@ -20,11 +20,12 @@ from delphi_agent.tenancy.ledger import Ledger
 from delphi_agent.tenancy.names import check_namespace
 from delphi_agent.tenancy.storage import Storage
 from delphi_agent.tenancy.tenants import Tenants
+from delphi_agent.workspace.packs import Room
 from delphi_agent.workspace.tree import Snapshot
 
 # Makes a new snapshot, given the session's key, its present snapshot, the workspace limit in bytes, and the
 # check on the bytes that it may store.
-FileChange = Callable[[str, str | None, int], Awaitable[Snapshot]]
+FileChange = Callable[[str, str | None, int, Room], Awaitable[Snapshot]]
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,8 @@ class Changes:
             if lease.session.state == "creating":
                 await self._join_project(lease, project)
             try:
-                async with self.storage.room(lease.session):
-                    snapshot = await change(lease.session.key, lease.session.snapshot, limit)
+                async with self.storage.room(lease.session) as room:
+                    snapshot = await change(lease.session.key, lease.session.snapshot, limit, room)
             except (BadRequest, Conflict, NotFound, TooLarge) as error:
                 self.ledger.note_refusal(caller, session_id, error.code.upper(), change=action)
                 raise
