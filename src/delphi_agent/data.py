@@ -116,7 +116,7 @@ def nested_deeper(value: Any, levels: int = MAX_DEPTH) -> bool:
     if levels == 0:
         return True
     for child in value.values() if isinstance(value, dict) else value:
-        # A call costs several times what this test does, and a body may have 100,000 values.
+        # A call costs several times what this test does, and a body may have very many values.
         if isinstance(child, _CONTAINERS) and (child or levels == 1) and nested_deeper(child, levels - 1):
             return True
     return False

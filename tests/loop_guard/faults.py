@@ -12,12 +12,6 @@ TESTS = f"{Path(__file__).parents[1]}/"
 GUARD = tuple(str(Path(__file__).with_name(name)) for name in ("faults.py", "waits.py", "watch.py"))
 LIKE_IMPORTS = ("/linecache.py", "/inspect.py", "/mimetypes.py")  # each reads a file once, and remembers it
 
-# Temporary: these still block the loop. Remove each line as its code is mended, and then the list.
-STILL_BLOCKING = (
-    f"{PRODUCT}sdk/files.py",
-    f"{PRODUCT}sdk/session.py",
-)
-
 _reported = set()
 
 
@@ -29,8 +23,6 @@ def culprit(frame):
         if file.startswith("<frozen importlib") or file.endswith(LIKE_IMPORTS):
             return None
         if file.startswith(PRODUCT) and frame.f_code.co_name == "open_node":  # another node, on the same loop
-            return None
-        if any(part in file for part in STILL_BLOCKING):
             return None
         if not found and file.startswith(TESTS) and file not in GUARD:
             return None

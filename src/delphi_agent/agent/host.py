@@ -9,7 +9,7 @@ from delphi_agent.agent.arguments import validate
 from delphi_agent.agent.context import Context, Step
 from delphi_agent.agent.tools import Output, Tool, ToolError
 from delphi_agent.data import Record
-from delphi_agent.llm.messages import ToolCall, UserMessage
+from delphi_agent.llm.messages import ToolCall, ToolResult, UserMessage
 from delphi_agent.llm.provider import Provider, Request
 from delphi_agent.llm.reply import Reply
 from delphi_agent.protocol import events
@@ -48,6 +48,11 @@ class Host:
         self.context.apply(step)
         for event in events_of(step):
             self.emit(event)
+
+    async def record_all(self, results: Sequence[ToolResult]) -> None:
+        """Like `record`, for the results of calls that did not run. A host may keep them in one go."""
+        for result in results:
+            await self.record(result)
 
     async def take_steering(self) -> None:
         """Runs before each model call."""

@@ -19,6 +19,7 @@ from delphi_agent.tasks import cancel_all, is_cancellation, uninterrupted
 
 SIDE_BY_SIDE = 16
 MOST_UNRECORDED = 32  # calls that have a task: those at work, and those whose result waits for an earlier one
+CLOSED_AT_ONCE = 32  # calls, so that stopping thousands takes few commits and none takes long
 CUT_OFF = "Not run: the reply hit the output limit, so the arguments may be incomplete. Send the call again."
 
 
@@ -43,8 +44,13 @@ async def run(agent: Agent, host: Host) -> AssistantMessage:
 
 async def close_calls(host: Host, reason: str) -> None:
     """Gives each open call an error result."""
-    for call in host.context.open_calls()[1]:
-        await _record(host, call, Output(reason, is_error=True))
+    calls = host.context.open_calls()[1]
+    for start in range(0, len(calls), CLOSED_AT_ONCE):
+        some = calls[start : start + CLOSED_AT_ONCE]
+        for call in some:
+            _announce(host, call)
+            host.running.discard(call.id)
+        await host.record_all([Output(reason, is_error=True).answering(call) for call in some])
 
 
 async def _answer_calls(host: Host, calls: Sequence[ToolCall]) -> None:

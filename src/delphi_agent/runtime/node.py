@@ -135,7 +135,8 @@ class Node:
         locks = Locks(sessions, leases, outbox, deletions, scheduler, ledger, settings.lock_ttl_ms)
 
         # commands
-        inputs, receipts = RunInputs(self._registry, workspaces), Receipts(store, deletions)
+        inputs = RunInputs(self._registry, workspaces, capacity.conversations)
+        receipts = Receipts(store, deletions)
         queue_modes = QueueModes(coordinator, sessions, leases, scheduler, quotas, ledger)
         prompts = Prompts(
             store,

@@ -1,7 +1,10 @@
 """Reading events across lost connections."""
 
-from collections.abc import AsyncGenerator
+import asyncio
+import base64
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import orjson
@@ -41,6 +44,15 @@ class Feed:
     cursor: str | None = None
     unsent: dict[str, Any] | None = None  # the request to send, until it is known to have made a run
     key: str | None = None  # makes sending it again safe
+    attachments: Sequence[str | Path | bytes] = ()  # of that request
+
+    async def request(self) -> dict[str, Any]:
+        """The request to send. Its attachments are read only now, since that may wait for a disk."""
+        assert self.unsent
+        if self.attachments:
+            self.unsent["attachments"] = await asyncio.to_thread(list, map(_attachment, self.attachments))
+            self.attachments = ()
+        return self.unsent
 
     async def read(self) -> AsyncGenerator[Event, None]:
         """Reconnects until the reader stops. It ends by itself only if the cursor is at a run's end."""
@@ -48,7 +60,7 @@ class Feed:
         while True:
             if self.unsent:
                 opening = self.api.open(
-                    "POST", "/api/chat/stream", None, *json_content(self.unsent, self.key)
+                    "POST", "/api/chat/stream", None, *json_content(await self.request(), self.key)
                 )
             else:
                 query = {"sessionId": self.session_id, "runId": self.run_id, "lastEventId": self.cursor}
@@ -74,3 +86,9 @@ class Feed:
         not_run = event.name == "ack" or (event.name == "queue_updated" and event.data.decision != "QUEUED")
         if self.unsent and event.run_id and not not_run:
             self.unsent, self.run_id = None, event.run_id
+
+
+def _attachment(image: str | Path | bytes) -> dict[str, str]:
+    if isinstance(image, str):
+        return {"path": image}
+    return {"data": base64.b64encode(image.read_bytes() if isinstance(image, Path) else image).decode()}

@@ -1,11 +1,12 @@
 """A session's workspace. Large content is streamed, so its size does not show in memory."""
 
-import asyncio
 import stat
 from collections.abc import AsyncIterable, AsyncIterator
 from pathlib import Path
 from secrets import token_hex
 from urllib.parse import quote
+
+import anyio
 
 from delphi_agent.protocol.views import EntryView
 from delphi_agent.sdk.api import Api
@@ -57,23 +58,25 @@ class Files:
         return f"{self._base}/files/{quote(path)}"
 
     async def _save(self, route: str, to: Path, at: str | None) -> None:
-        partial = to.with_name(f".{token_hex(8)}.part")  # a failure leaves what was there
+        partial = anyio.Path(to.with_name(f".{token_hex(8)}.part"))  # a failure leaves what was there
 
         async def attempt() -> None:
-            with partial.open("wb") as file:
-                async with self._api.open("GET", route, {"entryId": at}) as response:
-                    async for chunk in response.chunks:
-                        await asyncio.to_thread(file.write, chunk)
+            async with (
+                await partial.open("wb") as file,
+                self._api.open("GET", route, {"entryId": at}) as response,
+            ):
+                async for chunk in response.chunks:
+                    await file.write(chunk)
 
         try:
             await self._api.patiently(attempt)
-            partial.replace(to)
+            await partial.replace(to)
         finally:
-            partial.unlink(missing_ok=True)
+            await partial.unlink(missing_ok=True)
 
     async def _put(self, route: str, content: Content) -> EntryView:
         source = content.encode() if isinstance(content, str) else content
-        size = _size(source)
+        size = await _size(source)
         headers = {} if size is None else {"content-length": str(size)}
 
         async def attempt() -> EntryView:
@@ -91,10 +94,10 @@ class Files:
         return entry
 
 
-def _size(source: bytes | Path | AsyncIterable[bytes]) -> int | None:
+async def _size(source: bytes | Path | AsyncIterable[bytes]) -> int | None:
     """None for what can be read only once."""
     if isinstance(source, Path):
-        found = source.stat()
+        found = await anyio.Path(source).stat()
         return found.st_size if stat.S_ISREG(found.st_mode) else None
     return len(source) if isinstance(source, bytes) else None
 
@@ -108,8 +111,8 @@ async def _chunks(
                 yield source[start : start + CHUNK]
         elif isinstance(source, Path):
             sent = 0
-            with source.open("rb") as file:
-                while chunk := await asyncio.to_thread(file.read, CHUNK):
+            async with await anyio.open_file(source, "rb") as file:
+                while chunk := await file.read(CHUNK):
                     if size is not None and sent + len(chunk) > size:
                         chunk = chunk[: size - sent]  # it has grown: send it as it was
                     sent += len(chunk)

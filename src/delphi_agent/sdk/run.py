@@ -66,7 +66,7 @@ class Run(Generic[T]):
         feed = self._feed
         if feed.unsent and not self._ending:
             answer = orjson.loads(
-                (await feed.api.fetch("POST", "/api/runs", body=feed.unsent, key=feed.key))[0]
+                (await feed.api.fetch("POST", "/api/runs", body=await feed.request(), key=feed.key))[0]
             )
             if "applied" in answer:
                 self._note_not_run(answer)

@@ -1,6 +1,5 @@
 """One session: its prompts, commands and history."""
 
-import base64
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from pathlib import Path
@@ -109,11 +108,11 @@ class Session:
         body |= fields_of(options, PromptOptions) | {
             "sessionId": self.id,
             "queueMode": options.get("queue"),
-            "attachments": [_attachment(image) for image in options.get("attachments", ())],
             "outputSchema": adapter.json_schema() if adapter else options.get("output_schema"),
             "tools": handlers.declared(),
         }
         feed = Feed(self._api, self.id, unsent=body, key=options.get("idempotency_key") or new_key())
+        feed.attachments = list(options.get("attachments", ()))
         return Run(feed, adapter, handlers)
 
     def run(
@@ -214,9 +213,3 @@ class Session:
                 if entry.role == "assistant" and entry.text:
                     return entry.text
         return None
-
-
-def _attachment(image: str | Path | bytes) -> dict[str, str]:
-    if isinstance(image, str):
-        return {"path": image}
-    return {"data": base64.b64encode(image.read_bytes() if isinstance(image, Path) else image).decode()}

@@ -15,7 +15,7 @@ from delphi_agent.server.turns import Turn
 
 R = TypeVar("R", bound=Record)
 
-MAX_VALUES = 100_000
+MAX_VALUES = 300_000
 # What a body takes until it is stored: its bytes, the parser's copy, Python's text, and the store's copies.
 COST_PER_BYTE = 5
 COST_PER_VALUE = 150

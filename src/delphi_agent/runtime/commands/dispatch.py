@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 
 from delphi_agent.data import new_id
-from delphi_agent.errors import RateLimited, Rejected
+from delphi_agent.errors import RateLimited, Rejected, StorageFull
 from delphi_agent.protocol.events import QuotaRejected
 from delphi_agent.protocol.requests import ChatRequest, Command
 from delphi_agent.runtime.commands.context import CommandContext
@@ -56,6 +56,9 @@ class Dispatcher:
             return DirectStream([context.unlogged_event(event)])
         except RateLimited:
             self._ledger.note_refusal(caller, context.session_id, "RATE_LIMIT")
+            raise
+        except StorageFull as error:
+            self._ledger.note_refusal(caller, context.session_id, error.code.upper())
             raise
         finally:
             self.under_way -= 1

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from delphi_agent.capacity.budget import Budget
 from delphi_agent.capacity.file_work import in_thread
 from delphi_agent.capacity.pacing import paced
 from delphi_agent.errors import BadRequest, TooLarge
@@ -44,8 +45,8 @@ async def check_schemas(request: ChatRequest) -> None:
 class RunInputs:
     """Prepares the input of prompts and steers."""
 
-    def __init__(self, registry: ToolRegistry, workspaces: Workspaces) -> None:
-        self._registry, self._workspaces = registry, workspaces
+    def __init__(self, registry: ToolRegistry, workspaces: Workspaces, memory: Budget) -> None:
+        self._registry, self._workspaces, self._memory = registry, workspaces, memory
 
     async def prepare(self, context: CommandContext, session: Session) -> RunInput:
         request, tenant = context.request, context.tenant
@@ -77,7 +78,8 @@ class RunInputs:
             size, chunks = await self._workspaces.read(session.key, session.snapshot, attachment.path)
             if size > MAX_IMAGE_BYTES:
                 raise TooLarge(f"attachments.{number}: the image is over {MAX_IMAGE_BYTES >> 20} MiB.")
-            pieces = [chunk async for chunk in chunks]
-            return await load_image(lambda: b"".join(pieces))
+            with await self._memory.take(size):
+                pieces = [chunk async for chunk in chunks]
+                return await load_image(lambda: b"".join(pieces))
         except ValueError as error:
             raise BadRequest(f"attachments.{number}: {error}") from None

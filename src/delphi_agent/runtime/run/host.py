@@ -8,7 +8,7 @@ from delphi_agent.agent.context import Step
 from delphi_agent.agent.host import Host
 from delphi_agent.agent.tools import Output
 from delphi_agent.data import Record
-from delphi_agent.llm.messages import ToolCall
+from delphi_agent.llm.messages import ToolCall, ToolResult
 from delphi_agent.llm.provider import Provider, Request
 from delphi_agent.llm.reply import Reply
 from delphi_agent.runtime.run.meter import Meter
@@ -44,6 +44,9 @@ class SessionHost(Host):
     async def record(self, step: Step) -> None:
         # The events are emitted from this task, so that they share one Redis write with the next step's.
         await uninterrupted(self._commit(step), then=self._recorder.on_committed)
+
+    async def record_all(self, results: Sequence[ToolResult]) -> None:
+        await uninterrupted(self._recorder.commit_results(results), then=self._recorder.on_committed)
 
     async def _commit(self, step: Step) -> list[Entry]:
         snapshot = None

@@ -6,6 +6,7 @@ from typing import Any
 from delphi_agent.agent.context import Step
 from delphi_agent.agent.host import events_of
 from delphi_agent.data import now_ms
+from delphi_agent.llm.messages import ToolResult
 from delphi_agent.protocol import events
 from delphi_agent.runtime.events.publisher import Channel
 from delphi_agent.runtime.run.meter import Progress
@@ -53,6 +54,9 @@ class Recorder:
     async def commit_step(self, step: Step, snapshot: Snapshot | None) -> list[Entry]:
         return await self._lease.commit(lambda update: [self._add(update, step, snapshot)])
 
+    async def commit_results(self, results: Sequence[ToolResult]) -> list[Entry]:
+        return await self._lease.commit(lambda update: [self._add(update, result) for result in results])
+
     async def commit_steers(self) -> list[Entry]:
         def take(update: Update) -> list[Entry]:
             return [update.append_steer(steer) for steer in transitions.take_steers(update.session)]
@@ -75,5 +79,6 @@ class Recorder:
             transitions.change_files(session, snapshot, now_ms())
             fields["files"] = snapshot.changed
         if self._subagent_id:
-            return update.add_aside(self.branch.head, subagent_id=self._subagent_id, **fields)
+            parent = update.entries[-1].id if update.entries else self.branch.head
+            return update.add_aside(parent, subagent_id=self._subagent_id, **fields)
         return update.append(**fields)

@@ -73,7 +73,11 @@ class ToolRunner:
         together = takewhile(
             lambda c: c.name in self.tools and self.tools[c.name].runs_side_by_side, open_calls
         )
-        self.in_doubt = {call.id for call in list(together) or open_calls[:1]}
+        self.in_doubt = {call.id for call in list(together) or open_calls[:1] if not self._unapproved(call)}
+
+    def _unapproved(self, call: ToolCall) -> bool:
+        tool = self.tools.get(call.name)
+        return tool is not None and self._policy.access(tool) == "ask" and call.id not in self._answers
 
     def guard(self, call: ToolCall) -> AbstractAsyncContextManager[Any]:
         tool = self.tools.get(call.name)
@@ -138,11 +142,7 @@ class ToolRunner:
         if step.role != "tool" or not self._changing_files or self._lease.fenced:
             return step, None
         try:
-            return step, await self._environment.snapshot()
-        except WorkspaceFull as error:
-            await self._environment.stop()
-            await self._environment.workspace.revert()
-            return self._failed(step, f"{error} The changes of this call were undone."), None
+            return await self._store_or_undo(step)
         except SnapshotError as error:
             self._lease.stop_signal.stop(Stop("WORKSPACE_SNAPSHOT_FAILED", str(error)))
             return self._failed(
@@ -150,6 +150,15 @@ class ToolRunner:
             ), None
         finally:
             self._send_held_report()
+
+    async def _store_or_undo(self, result: ToolResult) -> tuple[Step, Snapshot | None]:
+        try:
+            return result, await self._environment.snapshot()
+        except WorkspaceFull as error:
+            await self._environment.stop()
+            await self._environment.workspace.revert()
+            cause = str(error).removesuffix(".")
+            return self._failed(result, f"{cause}. The changes of this call were undone."), None
 
     def _failed(self, result: ToolResult, note: str) -> ToolResult:
         if self._held_report and self._held_report.outcome == "ok":
