@@ -54,7 +54,7 @@ def test_only_unpaired_surrogates_are_dropped(parts):
 
 @pytest.mark.parametrize("path", ["/api/chat/stream", "/api/sessions", "/api/ag-ui"])
 @pytest.mark.parametrize(
-    "body", [b"[" + b"[]," * 4_000_000, b"[" + b"0," * 200_000, b'{"a":' * 200_000], ids=len
+    "body", [b"[" + b"[]," * 4_000_000, b"[" + b"0," * MAX_VALUES, b'{"a":' * MAX_VALUES], ids=len
 )
 async def test_too_many_values_are_refused_before_parsing(served, path, body):
     response = await served.http.post(path, content=body)  # none of these would parse

@@ -50,7 +50,9 @@ class Feed:
         """The request to send. Its attachments are read only now, since that may wait for a disk."""
         assert self.unsent
         if self.attachments:
-            self.unsent["attachments"] = await asyncio.to_thread(list, map(_attachment, self.attachments))
+            self.unsent["attachments"] = await asyncio.to_thread(
+                lambda: [*map(_attachment, self.attachments)]
+            )
             self.attachments = ()
         return self.unsent
 

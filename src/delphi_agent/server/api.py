@@ -34,6 +34,7 @@ from delphi_agent.telemetry import metrics
 
 MAX_PARAMETERS = 1000  # of a query, which is parsed on the event loop
 
+VERSION = version("delphi-agent")
 ROUTERS = [
     chat.router,
     ag_ui.router,
@@ -62,7 +63,7 @@ class DelphiApp(FastAPI):
     ) -> None:
         super().__init__(
             title="Delphi Agent",
-            version=version("delphi-agent"),
+            version=VERSION,
             lifespan=self.lifespan,
             docs_url=None,  # its page loads scripts from a CDN
             redoc_url=None,

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 MAX_KEPT = 256
 MAX_KEPT_BYTES = 8 << 30
+FREE_PER_IDLE = 8  # free bytes for each idle one, so that the cache hardly narrows any tenant's share
 _PREFIX = "delphi-process-"
 
 
@@ -97,14 +98,14 @@ class Directories:
             self.forget(oldest)
 
     async def make_room(self, size: int = 0) -> None:
-        """Measures the disk, and removes idle directories until they take less of it than is free.
+        """Measures the disk, and removes idle directories until they are small beside its free space.
 
         `size` is about to be written, and of that only a part of the free space may be used.
         """
         await in_thread(self.disk.measure)
         idle = sum(disk_bytes(directory.known.tree) for directory in self._idle.values())
         free = self.disk.free + sum(self._removals.values()) - 2 * size
-        while self._idle and idle > free:
+        while self._idle and idle * FREE_PER_IDLE > free:
             oldest = next(iter(self._idle))
             freed = disk_bytes(self._idle[oldest].known.tree)
             idle, free = idle - freed, free + freed
