@@ -25,11 +25,17 @@ async def uninterrupted(work: Coroutine[Any, Any, T], then: Callable[[T], None] 
             cancelled = error
         except Exception:
             break
-    if then and not task.exception():
-        then(task.result())
-    if cancelled:
-        raise cancelled from task.exception() or cancelled.__cause__
-    return task.result()
+    try:
+        if then and not task.exception():
+            then(task.result())
+        if cancelled:
+            raise cancelled from task.exception() or cancelled.__cause__
+        return task.result()
+    finally:
+        del (
+            task,
+            cancelled,
+        )  # an error's traceback holds this frame, and that cycle would keep the callers'
 
 
 async def resolved(value: T | Awaitable[T]) -> T:

@@ -146,6 +146,7 @@ async def in_thread(work: Callable[[], T]) -> T:
         raise
     finally:
         job.leave_place()
+        del future  # an error's traceback holds this frame, and that cycle would keep the callers'
 
 
 async def stream(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:

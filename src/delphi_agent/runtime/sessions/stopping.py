@@ -21,7 +21,7 @@ class StopSignal:
     def stop(self, reason: Stop) -> None:
         """The first reason stands."""
         if not self.reason:
-            self.reason = reason
+            self.reason = _fresh(reason)
             if self._task:
                 self._task.cancel()
 
@@ -29,7 +29,7 @@ class StopSignal:
     def interruptible(self) -> Iterator[None]:
         """Raises the reason for the stop, if there is one already or when one comes."""
         if self.reason:
-            raise self.reason
+            raise _fresh(self.reason)
         task = self._task = asyncio.current_task()
         assert task
         try:
@@ -37,8 +37,13 @@ class StopSignal:
         except asyncio.CancelledError:
             if not self.reason or task.cancelling() > 1:
                 raise  # somebody else has cancelled the task: the process is exiting
-            raise self.reason from None
+            raise _fresh(self.reason) from None
         finally:
             self._task = None
             if self.reason:
                 task.uncancel()
+
+
+def _fresh(stop: Stop) -> Stop:
+    """A copy without a traceback. The stored reason must have none, or it keeps the whole run in a cycle."""
+    return Stop(stop.failure_type, str(stop))
