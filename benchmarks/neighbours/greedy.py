@@ -20,6 +20,9 @@ SERVED = "served"
 PAUSE_SECONDS = 1  # after a refusal
 SHORTEST_ROUND_SECONDS = 0.25
 HOLD_SECONDS = 40  # for a stalled connection, unless the server closes it sooner
+# Stalled transfers take all the memory that the tenant may have. They come in waves, or its other large
+# requests would only ever be refused.
+WAVE_SECONDS, LULL_SECONDS = 45, 15
 PROMPTS, READERS = 300, 20
 FAILURES = Refused, aiohttp.ClientError, OSError
 
@@ -43,6 +46,7 @@ class Kind(NamedTuple):
     at_once: int
     round: Callable
     verdicts: tuple[str, ...] = ()  # refusals that show that the server has looked at the input itself
+    in_waves: bool = False
 
 
 class Greedy:
@@ -63,8 +67,8 @@ class Greedy:
             Kind("runs that keep 450 MB in /tmp", 5, self.keep_memory),
             Kind("workspaces of 150 MB", 1, self.fill_cache),
             Kind("archives of 10,000 files", 32, self.upload_archive),
-            Kind("unread downloads", 100, self.stall_download),
-            Kind("unfinished bodies", 40, self.stall_body),
+            Kind("unread downloads", 100, self.stall_download, in_waves=True),
+            Kind("unfinished bodies", 40, self.stall_body, in_waves=True),
             Kind("stalled SSE readers", READERS, self.stall_events),
             Kind("replies of 300 KB, for those readers", 1, self.reply_at_length),
             Kind("idle sockets", 600, self.sit_idle),
@@ -100,7 +104,14 @@ class Greedy:
             async with asyncio.timeout(seconds), asyncio.TaskGroup() as group:
                 for kind in self.kinds:
                     for _ in range(kind.at_once):
-                        group.create_task(self._repeat(kind, int(seconds / SHORTEST_ROUND_SECONDS)))
+                        repeat = self._repeat_in_waves if kind.in_waves else self._repeat
+                        group.create_task(repeat(kind, int(seconds / SHORTEST_ROUND_SECONDS)))
+
+    async def _repeat_in_waves(self, kind, most_rounds):
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._repeat(kind, most_rounds), WAVE_SECONDS)
+            await asyncio.sleep(LULL_SECONDS)
 
     async def _repeat(self, kind, most_rounds):
         outcomes, session = self.outcomes[kind.name], self._new_session()

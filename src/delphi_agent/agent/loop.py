@@ -13,6 +13,7 @@ from itertools import groupby
 from delphi_agent.agent.host import Host
 from delphi_agent.agent.tools import Interrupted, Output
 from delphi_agent.agent.turn import Agent, Stop, next_reply
+from delphi_agent.capacity.pacing import paced
 from delphi_agent.llm.messages import AssistantMessage, ToolCall
 from delphi_agent.protocol.events import ToolStarted
 from delphi_agent.tasks import cancel_all, is_cancellation, uninterrupted
@@ -45,7 +46,7 @@ async def run(agent: Agent, host: Host) -> AssistantMessage:
 async def close_calls(host: Host, reason: str) -> None:
     """Gives each open call an error result."""
     calls = host.context.open_calls()[1]
-    for start in range(0, len(calls), CLOSED_AT_ONCE):
+    async for start in paced(range(0, len(calls), CLOSED_AT_ONCE)):
         some = calls[start : start + CLOSED_AT_ONCE]
         for call in some:
             _announce(host, call)

@@ -23,16 +23,19 @@ async def in_thread_if_many(items: Sized, work: Callable[[], T]) -> T:
 
 
 class paced(AsyncIterator[T], Generic[T]):
-    """`async for item in paced(items)` gives the event loop a turn every few milliseconds."""
+    """`async for item in paced(items)` rests every few milliseconds, for as long as the loop has worked."""
 
     def __init__(self, items: Iterable[T]) -> None:
         self._items = iter(items)
-        self._pause_at = time.monotonic() + SLICE_SECONDS
+        self._begin_slice()
+
+    def _begin_slice(self) -> None:
+        self._began, self._pause_at = time.thread_time(), time.monotonic() + SLICE_SECONDS
 
     async def __anext__(self) -> T:
         if time.monotonic() > self._pause_at:
-            await asyncio.sleep(0)
-            self._pause_at = time.monotonic() + SLICE_SECONDS
+            await asyncio.sleep(time.thread_time() - self._began)
+            self._begin_slice()
         try:
             return next(self._items)
         except StopIteration:

@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
@@ -132,6 +133,8 @@ async def _serve(
         # What was imported lives for good, and nearly all else is freed by reference counts.
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)
+        # The loop and the store's thread let go of the GIL often, and by default wait 5 ms to get it back.
+        sys.setswitchinterval(0.0005)
         await server.serve([listener])
 
 

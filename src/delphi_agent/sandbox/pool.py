@@ -31,7 +31,7 @@ BUDGET = 13 / 16  # the rest is for what grows between two looks
 TENANT_LIMIT = 7 / 8  # also of its tasks
 LARGE = 1 / 16  # a sandbox of this size is the kernel's first choice
 
-CPU_WEIGHT = 50  # of all sandboxes together, where the server has 100
+CPU_WEIGHT = 25  # of all sandboxes together, where the server has 100
 WAIT_SECONDS = 30.0
 TELL_SECONDS = 0.5  # a caller hears of a longer wait
 SURVEY_SECONDS = 0.5

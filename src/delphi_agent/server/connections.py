@@ -7,6 +7,7 @@ import asyncio
 import math
 import socket
 import struct
+import sys
 import time
 from collections import OrderedDict, deque
 from contextlib import suppress
@@ -35,6 +36,8 @@ NEWEST_SPARED = 32  # idle connections, so that a probe or a new tenant has time
 
 def tune(listener: socket.socket) -> None:
     """Sets the options that each accepted socket inherits."""
+    if sys.platform != "linux":
+        return
     # Unlike a small send buffer, this does not slow a fast reader that is far away.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     # The kernel gives up on a peer that takes no data, also after this process has closed the socket.

@@ -90,9 +90,11 @@ async def list_files(
 async def download_file(
     request: Request, node: TheNode, caller: WhoStays, session_id: str, path: str, at: At = None
 ) -> Response:
-    await peer_of(request.scope).reserve(DOWNLOAD_MEMORY)
-    size, chunks = await node.workspaces.read(*await node.queries.snapshot_at(caller, session_id, at), path)
-    return _download(chunks, path.rpartition("/")[2], size)
+    key, snapshot = await node.queries.snapshot_at(caller, session_id, at)
+    entry = await node.workspaces.find_file(key, snapshot, path)
+    if entry.size > SMALL_BYTES:
+        await peer_of(request.scope).reserve(min(DOWNLOAD_MEMORY, 4 * entry.size))
+    return _download(await node.workspaces.read_file(key, entry), path.rpartition("/")[2], entry.size)
 
 
 @router.put("/files/{path:delphi_file}", openapi_extra=RAW_BODY)

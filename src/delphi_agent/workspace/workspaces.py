@@ -91,11 +91,18 @@ class Workspaces:
         return await self._trees.listing(key, snapshot, after)
 
     async def read(self, key: str, snapshot: str | None, path: str) -> tuple[int, AsyncIterator[bytes]]:
+        entry = await self.find_file(key, snapshot, path)
+        return entry.size, await self.read_file(key, entry)
+
+    async def find_file(self, key: str, snapshot: str | None, path: str) -> FileEntry:
         tree = await self._trees.get(key, snapshot)
         entry = tree.content(await in_thread(lambda: tree.find(path, follow_last=True)))
         if entry.kind != "file":
             raise BadRequest(f"{shown(path)} is a folder")
-        return entry.size, await stream(self._trees.packs(key).read_file(entry))
+        return entry
+
+    async def read_file(self, key: str, entry: FileEntry) -> AsyncIterator[bytes]:
+        return await stream(self._trees.packs(key).read_file(entry))
 
     async def put(
         self,
