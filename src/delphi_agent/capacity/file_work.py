@@ -51,7 +51,7 @@ class _Pacer:
         """Books processor time, and returns how long the tenant's threads must pause."""
         with self._lock:
             now = time.monotonic()
-            idle = now - BURST_SECONDS
+            idle = now - BURST_SECONDS / self.part
             self._paid_until = {name: until for name, until in self._paid_until.items() if until > idle}
             self._busy_until = {name: until for name, until in self._busy_until.items() if until > now}
             cost = seconds * len(self._busy_until.keys() | {tenant}) / self.part

@@ -83,9 +83,20 @@ class Writer:
         connection = self._connection
         quick = all(job.size <= SMALL_BYTES for job in batch)
         results: list[Any] = []
+
+        def commit() -> None:
+            if len(results) == len(batch):
+                connection.db.commit()
+
+        async def attempt() -> None:
+            # The commit is sent at once, so that the thread need not wait for a busy loop in between.
+            applied = connection.in_thread(self._apply, batch, results, quick=quick)
+            committed = connection.in_thread(commit)
+            await applied
+            await committed
+
         try:
-            await patiently(lambda: connection.in_thread(self._apply, batch, results, quick=quick))
-            await connection.in_thread(connection.db.commit)
+            await patiently(attempt)
         except Exception as error:
             began = connection.db.in_transaction or bool(results)
             with suppress(sqlite3.Error):

@@ -55,8 +55,13 @@ class Trees:
         self._kept.pop((key, tree.id), None)
         self._kept[key, tree.id] = tree
         weight = sum(tree.weight for tree in self._kept.values())
-        while len(self._kept) > MAX_KEPT or (weight > self._most_weight and len(self._kept) > 1):
-            weight -= self._kept.pop(next(iter(self._kept))).weight
+        if weight > self._most_weight:
+            # Large trees go first, so that one tenant's do not push out the many small ones of others.
+            for name in sorted(list(self._kept)[:-1], key=lambda name: not memory_of(self._kept[name])):
+                if weight > self._most_weight:
+                    weight -= self._kept.pop(name).weight
+        if len(self._kept) > MAX_KEPT:
+            del self._kept[next(iter(self._kept))]
 
     def forget(self, key: str) -> None:
         self._kept = {name: tree for name, tree in self._kept.items() if name[0] != key}

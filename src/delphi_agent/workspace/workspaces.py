@@ -90,6 +90,11 @@ class Workspaces:
         """Sorted by path, from past the path `after`."""
         return await self._trees.listing(key, snapshot, after)
 
+    async def existing(self, key: str, snapshot: str | None, names: Iterable[str]) -> list[str]:
+        """Those of the names that are at the top of the workspace."""
+        tree = await self._trees.get(key, snapshot)
+        return [name for name in names if name in tree.entries]
+
     async def read(self, key: str, snapshot: str | None, path: str) -> tuple[int, AsyncIterator[bytes]]:
         entry = await self.find_file(key, snapshot, path)
         return entry.size, await self.read_file(key, entry)

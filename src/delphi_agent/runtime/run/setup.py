@@ -117,7 +117,7 @@ class RunSetups:
         """The text of AGENTS.md. It is read from the snapshot, so that no files are restored for it."""
         # Compaction cannot shorten it, so it may fill only about an eighth of the window, at 4 bytes a token.
         limit = min(MAX_CONTEXT_FILE_BYTES, setup.agent.model.context_window // 2)
-        for name in CONTEXT_FILES if session.snapshot else ():
+        for name in await self.workspaces.existing(session.key, session.snapshot, CONTEXT_FILES):
             with suppress(NotFound, BadRequest):
                 _, chunks = await self.workspaces.read(session.key, session.snapshot, name)
                 content = b""
