@@ -5,12 +5,11 @@ import json
 import orjson
 from ag_ui.core import RunAgentInput
 
-from delphi_agent.capacity.budget import Budget
+from delphi_agent.capacity.pacing import Pace
 from delphi_agent.coordination.base import Event
 from delphi_agent.runtime.events.frames import envelope_of, with_subagent
 from delphi_agent.server.ag_ui.echo import Echo
 from delphi_agent.server.ag_ui.outbound import Translator
-from delphi_agent.server.turns import Turn
 
 USAGE = {"inputTokens": 1, "outputTokens": 1, "cacheReadTokens": 0, "cacheWriteTokens": 0}
 START = ("message_start", {"role": "assistant"})
@@ -59,8 +58,7 @@ async def test_a_long_history_comes_back_whole_with_the_new_calls_in_its_last_re
     reply, after = {"id": "a", "role": "assistant"}, {"id": "z", "role": "user", "content": "go"}
     input = RunAgentInput(thread_id="t", run_id="r", messages=[*old, reply, after])
     echo = Echo(input)
-    with Turn(Budget("turns", 1, "turns")) as turn:
-        await echo.keep(input, turn)
+    await echo.keep(input, Pace())
     assert echo.size < echo.full_size / 3
     sent = orjson.loads(orjson.dumps(echo.messages([{"id": "call"}], [{"id": "new"}])))
     assert sent == [*old, {**reply, "toolCalls": [{"id": "call"}]}, after, {"id": "new"}]

@@ -68,17 +68,3 @@ async def test_a_job_that_waits_for_a_place_can_be_cancelled():
         job.cancel()
         await asyncio.wait([job])
     assert (job.cancelled(), went_on, places.used) == (True, [], 0)
-
-
-def test_busy_tenants_get_equal_parts_of_one_core_whatever_their_threads(monkeypatch):
-    clock, pacer = [0.0], file_work._Pacer()
-    monkeypatch.setattr(file_work.time, "monotonic", lambda: clock[0])
-    ready_at = {("many", n): 0.0 for n in range(16)} | {("one", 0): 0.0}
-    worked = {"many": 0.0, "one": 0.0}
-    while clock[0] < 10:  # as on a machine with a core for every thread
-        thread = min(ready_at, key=ready_at.get)
-        clock[0] = ready_at[thread]
-        worked[thread[0]] += 0.002
-        ready_at[thread] = clock[0] + pacer.charge(thread[0], 0.002) + 0.002
-    assert worked["many"] == pytest.approx(worked["one"], rel=0.25)
-    assert 8 < sum(worked.values()) < 11

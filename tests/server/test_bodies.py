@@ -1,15 +1,12 @@
 """JSON bodies whose shape, not their size, makes them costly."""
 
-import asyncio
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from delphi_agent.capacity.budget import Budget, current_tenant
 from delphi_agent.data import nested_deeper, parse_json
-from delphi_agent.server import turns
 from delphi_agent.server.bodies import MAX_VALUES, count_values
 
 TEXT = st.text(st.sampled_from(['"', "\\", ",", "[", "{", "u", "d", "8", "\n", "é", "🌍"]), max_size=8)
@@ -77,23 +74,6 @@ async def test_a_long_ag_ui_history_works_and_a_broken_one_names_its_first_fault
     assert broken.json()["message"].startswith("messages.1: ")
     crowded = await served.http.post("/api/ag-ui", json={**body, "context": [7] * 3001})
     assert (crowded.status_code, "3000 items" in crowded.text) == (413, True)
-
-
-async def test_a_tenants_jobs_run_one_at_a_time_and_another_tenants_pass_them(monkeypatch):
-    monkeypatch.setattr(turns, "STRETCH_SECONDS", -1)
-    budget, order = Budget("turns", 4, "turns", most_each=1), []
-
-    async def job(tenant, name):
-        current_tenant.set(tenant)
-        with turns.Turn(budget) as turn:
-            await turn.begin()
-            order.append(name)
-            await turn.pause()
-            order.append(name)
-
-    await asyncio.gather(job("greedy", "a"), job("greedy", "b"), job("quiet", "q"))
-    assert [name for name in order if name != "q"] == ["a", "a", "b", "b"]
-    assert order[:2] == ["a", "q"]
 
 
 async def test_a_query_with_too_many_parameters_is_refused(served):

@@ -65,6 +65,21 @@ async def test_the_longest_idle_connection_gives_way(served):
     assert b"again" in await stream.read(b"again")
 
 
+@pytest.mark.parametrize("request_line", [None, "GET /api/me"], ids=["silent", "kept alive"])
+async def test_a_flood_of_idle_connections_does_not_displace_another_tenants(served, request_line):
+    served.connections.size = 40
+    others_request = served.head("GET /api/me").replace(b"acme", b"other")
+    other = await served.connect(others_request)
+    await other.read(b"}")
+    for _ in range(100):
+        client = await served.connect(served.head(request_line) if request_line else b"")
+        if request_line:
+            await client.read(b"}")
+    await until(lambda: len(served.sockets.open) <= served.sockets.cap)
+    await other.send(others_request)
+    assert b"200 OK" in await other.read(b"200 OK")
+
+
 async def test_a_tenant_full_of_streams_leaves_room_for_others_for_probes_and_for_its_abort(served):
     served.connections.size = 20
     gate = served.rig.hold()

@@ -5,6 +5,6 @@ plan.py        divides those into budgets
 budget.py      one resource, the rule that shares it, and the line of those who wait for it
 disk.py        the budget of a file system, whose free space is measured
 threads.py     a pool of threads under a budget
-file_work.py   the threads that work on files, and their share of the processor
-pacing.py      lets other tasks run during long work on the event loop
+pacing.py      shares the processor among work that grows with a caller's input
+file_work.py   the threads that work on files
 """

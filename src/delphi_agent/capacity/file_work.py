@@ -1,10 +1,10 @@
 """Runs file work off the event loop, so that a long job delays nobody else's.
 
-Python runs one thread at a time, so every busy thread slows the event loop. And a job that goes through many
-files builds up much memory. So a job calls `checkpoint` often, where two rules apply:
+A job calls `checkpoint` often, where two rules apply:
 
-- All file work together gets what the event loop leaves of one core. The busy tenants share that equally.
-- A job that turns out to be long waits for one of a few places, whose number follows the node's memory.
+- It pauses while its tenant has had its share of the processor, by the rule of pacing.py.
+- A job that turns out to be long waits for one of a few places, whose number follows the node's memory. One
+  that goes through many files builds up much of it.
 """
 
 import asyncio
@@ -16,16 +16,12 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from delphi_agent.capacity.budget import Budget, Share, current_tenant
+from delphi_agent.capacity.pacing import SLICE_SECONDS, pacer
 from delphi_agent.capacity.threads import Threads
 
 T = TypeVar("T")
 
-SLICE_SECONDS = 0.002  # of work between two looks at the clock
-BURST_SECONDS = 0.05  # of work that a tenant which was idle may do without a pause
 LONG_SECONDS = 0.05  # of work, after which a job is long
-LOOP_WEIGHT = 2  # the event loop is left twice the time that it uses, since delays grow as a core fills up
-LEAST_PART = 0.25  # of a core, which file work gets however busy the event loop is
-WATCH_SECONDS = 0.1
 PIECE_BYTES = 256 << 10
 
 _threads = Threads("file", most_each=16)
@@ -36,40 +32,6 @@ _places: WeakKeyDictionary[asyncio.AbstractEventLoop, Budget] = WeakKeyDictionar
 def limit_long_jobs(places: Budget) -> None:
     """Sets the places for the long jobs of this event loop. Without it there is no limit."""
     _places[asyncio.get_running_loop()] = places
-
-
-class _Pacer:
-    """Keeps for each tenant the time until which it has used its share of the core."""
-
-    def __init__(self) -> None:
-        self.part = 1.0  # of a core, for all file work
-        self._lock = threading.Lock()
-        self._paid_until: dict[str, float] = {}
-        self._busy_until: dict[str, float] = {}  # of the tenants that are at more than quick jobs
-
-    def charge(self, tenant: str, seconds: float) -> float:
-        """Books processor time, and returns how long the tenant's threads must pause."""
-        with self._lock:
-            now = time.monotonic()
-            idle = now - BURST_SECONDS / self.part
-            self._paid_until = {name: until for name, until in self._paid_until.items() if until > idle}
-            self._busy_until = {name: until for name, until in self._busy_until.items() if until > now}
-            cost = seconds * len(self._busy_until.keys() | {tenant}) / self.part
-            until = self._paid_until[tenant] = self._paid_until.get(tenant, idle) + cost
-            if seconds > SLICE_SECONDS / 2 or until > now:
-                self._busy_until[tenant] = max(until, now) + 2 * SLICE_SECONDS
-            return max(0, until - now)
-
-
-_pacer = _Pacer()
-
-
-async def watch_loop() -> None:
-    """One round of measuring how busy the event loop is."""
-    began, worked = time.monotonic(), time.thread_time()
-    await asyncio.sleep(WATCH_SECONDS)
-    load = (time.thread_time() - worked) / (time.monotonic() - began)
-    _pacer.part = max(LEAST_PART, 1 - LOOP_WEIGHT * load)
 
 
 class _Job:
@@ -92,11 +54,11 @@ class _Job:
             return work()
         finally:
             _current.job = None
-            _pacer.charge(self._tenant, time.thread_time() - self._charged)
+            pacer.charge(self._tenant, time.thread_time() - self._charged)
 
     def pace(self) -> None:
         now = time.thread_time()
-        pause, self._charged = _pacer.charge(self._tenant, now - self._charged), now
+        pause, self._charged = pacer.charge(self._tenant, now - self._charged), now
         if pause > 0:
             time.sleep(pause)
         if now - self._began > LONG_SECONDS:

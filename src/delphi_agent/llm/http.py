@@ -12,6 +12,7 @@ import aiohttp
 import orjson
 from yarl import URL
 
+from delphi_agent.capacity.pacing import Pace
 from delphi_agent.data import parse_json
 from delphi_agent.llm.errors import ModelError
 from delphi_agent.llm.failures import http_failure
@@ -20,6 +21,7 @@ from delphi_agent.llm.provider import ToolSpec
 from delphi_agent.llm.sse import EventSplitter
 
 _CONNECT_SECONDS = 30
+_BURST_BYTES = 16 << 10  # a read of this size may hold hundreds of events
 _LINGER_SECONDS = 0.25
 _MAX_ERROR_BYTES = 16_384
 _MAX_ERROR_CHARACTERS = 1000
@@ -159,10 +161,13 @@ async def _read(
         if (now := clock()) > move_at:
             move_at = now + slack
             watchdog.reschedule(move_at + idle)
+        pace = Pace() if len(chunk) > _BURST_BYTES else None
         for data in split(chunk):
             if _take(data, decode):
                 watchdog.reschedule(None)
                 return await _linger(content)
+            if pace and pace.is_due:
+                await pace.rest()
     # Some servers leave out the last blank line. If the event is not whole, the stream was cut.
     for data in split(b"\n\n"):
         if _is_whole(data) and _take(data, decode):

@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
-from delphi_agent.capacity import file_work
+from delphi_agent.capacity.pacing import pacer
 from delphi_agent.errors import BadRequest, Forbidden
 from delphi_agent.runtime.node import Node
 from delphi_agent.server import (
@@ -114,7 +114,7 @@ class DelphiApp(FastAPI):
                 stack.push_async_callback(loops.close)
                 loops.repeat("peers", self.peers.watch)
                 loops.repeat("lag", metrics.measure_lag)
-                loops.repeat("file_work", file_work.watch_loop)
+                loops.repeat("pacer", pacer.watch)
                 self._opened = stack.pop_all()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

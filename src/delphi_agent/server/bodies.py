@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import orjson
 from fastapi import Request
 
+from delphi_agent.capacity.pacing import Pace
 from delphi_agent.data import Record, parse_json, without_lone_surrogates
 from delphi_agent.errors import BadRequest, TooLarge
 from delphi_agent.protocol.requests import MAX_BODY_BYTES, parse
 from delphi_agent.server.peers import PIECE_BYTES, SMALL_BYTES, Peer, peer_of
-from delphi_agent.server.turns import Turn
 
 R = TypeVar("R", bound=Record)
 
@@ -31,8 +31,8 @@ async def read_record(request: Request, kind: type[R]) -> R:
     body, peer = await read_body(request), peer_of(request.scope)
     if len(body) <= SMALL_BYTES:
         return parse(kind, _parse_small(body))
-    with Turn(peer.peers.turns) as turn:
-        return parse(kind, await parse_body(body, peer, turn))
+    with await peer.take_turn(), Pace() as pace:
+        return parse(kind, await parse_body(body, peer, pace))
 
 
 async def read_body(request: Request) -> bytearray:
@@ -61,17 +61,17 @@ async def read_body(request: Request) -> bytearray:
     return body
 
 
-async def parse_body(body: bytearray, peer: Peer, turn: Turn) -> Any:
+async def parse_body(body: bytearray, peer: Peer, pace: Pace) -> Any:
     """Empties `body`, so that its bytes are freed before the request is carried out."""
     if len(body) <= SMALL_BYTES:
         return _parse_small(body)
-    await turn.begin()
+    await pace.rest()
     for values in count_values(body):
         if values > MAX_VALUES:
             raise TooLarge(
                 f"The body is over the limit of {MAX_VALUES} JSON values. Upload large data as a file."
             )
-        await turn.pause()
+        await pace.pause()
     peer.hold(len(body) * COST_PER_BYTE + values * COST_PER_VALUE)
     try:
         try:
@@ -82,12 +82,12 @@ async def parse_body(body: bytearray, peer: Peer, turn: Turn) -> Any:
             mended = bytearray()
             for piece in without_lone_surrogates(body):
                 mended += piece
-                await turn.pause()
+                await pace.pause()
             value = orjson.loads(mended)
     except ValueError as error:
         raise _not_json(error) from None
     body.clear()
-    await turn.pause()
+    await pace.pause()
     return value
 
 

@@ -12,7 +12,7 @@ import time
 from collections import OrderedDict, deque
 from contextlib import suppress
 from http import HTTPStatus
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import orjson
@@ -31,7 +31,8 @@ UNSENT_BYTES = 32 << 10  # that the kernel keeps for a slow reader, and as many 
 LARGE_BODY_BYTES = 1 << 20
 DISCARD_PAUSE_SECONDS = 0.01  # after each read of a body that nobody wants
 MOST_CLOSED_AT_ONCE = 256
-NEWEST_SPARED = 32  # idle connections, so that a probe or a new tenant has time to send its request
+STRANGER = ""  # stands for the tenant of a connection that is new, or whose request is not yet admitted
+NEWEST_SPARED = 32  # of the strangers, so that a probe or a new tenant has time to send its request
 
 
 def tune(listener: socket.socket) -> None:
@@ -45,23 +46,43 @@ def tune(listener: socket.socket) -> None:
 
 
 class Sockets:
-    """All open connections. At the cap, the one that has been idle longest gives way to a new one."""
+    """All open connections. At the cap, the oldest idle one of the tenant with the most gives way."""
 
     def __init__(self, connections: Budget) -> None:
         self._connections = connections
         self.open: set[Connection] = set()
-        # Each with the time at which it is closed. One whose request has been admitted since is not idle,
-        # but is taken out only when that matters.
-        self.idle: OrderedDict[Connection, float] = OrderedDict()
+        # By tenant, and each with the time at which it is closed. One whose request has been admitted since
+        # is not idle, but is taken out only when that matters.
+        self._idle: dict[str, OrderedDict[Connection, float]] = {}
+        self._tenants: dict[Connection, str] = {}  # of the idle ones
 
     @property
     def cap(self) -> int:
         """It falls as requests come in, because each may need a second socket for its model."""
         return self._connections.size * 7 // 4 - self._connections.used
 
+    def set_idle(self, connection: "Connection", seconds: float, tenant: str = STRANGER) -> None:
+        if connection in self.open:
+            self._take_out(connection)
+            self._tenants[connection] = tenant
+            self._idle.setdefault(tenant, OrderedDict())[connection] = time.monotonic() + seconds
+
+    def shorten(self, connection: "Connection", seconds: float) -> None:
+        if connection in self._tenants:
+            deadlines = self._idle[self._tenants[connection]]
+            deadlines[connection] = min(deadlines[connection], time.monotonic() + seconds)
+
+    def forget(self, connection: "Connection") -> None:
+        self.open.discard(connection)
+        self._take_out(connection)
+
     def make_room(self) -> None:
-        while len(self.open) > self.cap and len(self.idle) > NEWEST_SPARED:
-            connection, _ = self.idle.popitem(last=False)
+        def surplus(tenant: str) -> int:
+            return len(self._idle[tenant]) - (NEWEST_SPARED if tenant == STRANGER else 0)
+
+        while len(self.open) > self.cap and len(self._tenants) > NEWEST_SPARED:
+            connection = next(iter(self._idle[max(self._idle, key=surplus)]))
+            self._take_out(connection)
             if not connection.counted:
                 connection.drop("displaced")
 
@@ -71,9 +92,16 @@ class Sockets:
         self.make_room()
 
     def close_overdue(self, now: float) -> None:
-        overdue = (connection for connection, deadline in self.idle.items() if deadline <= now)
+        deadlines = chain.from_iterable(each.items() for each in self._idle.values())
+        overdue = (connection for connection, deadline in deadlines if deadline <= now)
         for connection in list(islice(overdue, MOST_CLOSED_AT_ONCE)):
             connection.drop("timeout")
+
+    def _take_out(self, connection: "Connection") -> None:
+        if (tenant := self._tenants.pop(connection, None)) is not None:
+            del self._idle[tenant][connection]
+            if not self._idle[tenant]:
+                del self._idle[tenant]
 
 
 class _StopParsing(Exception):
@@ -90,6 +118,7 @@ class Connection(HttpToolsProtocol):
         self._in_head = self._in_body = False
         self._deaf = False  # it takes no more requests
         self._body_bytes = 0
+        self._tenant = STRANGER  # of the last request that was answered
         # A body may come in millions of tiny chunks. They are gathered in C, and handed on together.
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append  # type: ignore[method-assign, assignment]
@@ -104,11 +133,11 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         transport.set_write_buffer_limits(UNSENT_BYTES)
         self._sockets.open.add(self)
-        self._idle_for(HEAD_SECONDS)
+        self._sockets.set_idle(self, HEAD_SECONDS)
         self._sockets.make_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._forget()
+        self._sockets.forget(self)
         for cycle in self._unanswered:  # uvicorn tells only the last of several pipelined requests
             cycle.disconnected = True
             cycle.message_event.set()
@@ -120,7 +149,7 @@ class Connection(HttpToolsProtocol):
 
     def drop(self, reason: str = "slow_reader") -> None:
         """Closes at once. A plain close would wait until the peer has read all that is buffered."""
-        self._forget()
+        self._sockets.forget(self)
         metrics.CONNECTIONS_DROPPED.labels(reason).inc()
         if self.transport.get_write_buffer_size():
             with suppress(OSError):  # a reset frees the kernel's buffers too
@@ -155,8 +184,8 @@ class Connection(HttpToolsProtocol):
             raise _StopParsing
         super().on_message_begin()
         self._in_head = True
-        if not self._unanswered and self in self._sockets.idle:
-            self._sockets.idle[self] = min(self._sockets.idle[self], time.monotonic() + HEAD_SECONDS)
+        if not self._unanswered:
+            self._sockets.shorten(self, HEAD_SECONDS)
 
     def on_headers_complete(self) -> None:
         if len(self.headers) > MAX_HEADERS:
@@ -166,7 +195,7 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
         self._unanswered.append(self.cycle)
         self._in_head, self._in_body, self._unparsed, self._body_bytes = False, True, 0, 0
-        self._idle_for(math.inf)  # a request has its own time limits
+        self._sockets.set_idle(self, math.inf)  # a request has its own time limits
 
     def _hand_on_body(self) -> None:
         body = b"".join(self._pieces)
@@ -185,26 +214,18 @@ class Connection(HttpToolsProtocol):
             self.cycle.keep_alive = False  # the kernel has grown this socket's buffer, and never shrinks it
 
     def on_response_complete(self) -> None:
-        self._unanswered.popleft()
+        peer = self._unanswered.popleft().scope.get(PEER)
+        self._tenant = getattr(peer, "tenant", STRANGER)
         super().on_response_complete()
         self._unset_keepalive_if_required()  # any byte would stop uvicorn's timer for good
         if not self._unanswered or self.transport.is_closing():
             self._await_request()
         else:
-            self._idle_for(math.inf)
+            self._sockets.set_idle(self, math.inf)
 
     def _await_request(self) -> None:
         unfinished = self._in_head or self._in_body or self.transport.get_write_buffer_size()
-        self._idle_for(PATIENCE_SECONDS if unfinished else KEEP_ALIVE_SECONDS)
-
-    def _idle_for(self, seconds: float) -> None:
-        if self in self._sockets.open:
-            self._sockets.idle[self] = time.monotonic() + seconds
-            self._sockets.idle.move_to_end(self)
-
-    def _forget(self) -> None:
-        self._sockets.open.discard(self)
-        self._sockets.idle.pop(self, None)
+        self._sockets.set_idle(self, PATIENCE_SECONDS if unfinished else KEEP_ALIVE_SECONDS, self._tenant)
 
     def send_400_response(self, msg: str) -> None:
         if not self._deaf:
@@ -230,4 +251,4 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
         else:
             self.transport.write_eof()  # and read on, so that the client can finish sending and see this
-        self._idle_for(HEAD_SECONDS)
+        self._sockets.set_idle(self, HEAD_SECONDS)

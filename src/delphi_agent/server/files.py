@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote
 from fastapi import APIRouter, Query, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
+from delphi_agent.capacity.pacing import Pace
 from delphi_agent.capacity.plan import MB
 from delphi_agent.errors import TooLarge
 from delphi_agent.protocol.pages import Page
@@ -18,7 +19,6 @@ from delphi_agent.server.openapi import RAW_ANSWER, RAW_BODY
 from delphi_agent.server.pages import Cursor, Limit, page_response
 from delphi_agent.server.peers import SMALL_BYTES, peer_of
 from delphi_agent.server.streams import Download
-from delphi_agent.server.turns import Turn
 from delphi_agent.workspace.packs import Room
 from delphi_agent.workspace.tree import FileInfo, Snapshot
 
@@ -77,10 +77,10 @@ async def list_files(
 
     async def load() -> Page[FileInfo]:
         found, items = await node.workspaces.listing(key, snapshot, unquote(cursor or "")), []
-        with Turn(peer_of(request.scope).peers.turns) as turn:
+        with Pace() as pace:
             for item in islice(found, limit + 1):
                 items.append(item)
-                await turn.pause()
+                await pace.pause()
         return Page(items[:limit], quote(items[limit - 1].path) if items[limit:] else None)
 
     return await page_response(request, load)

@@ -7,10 +7,10 @@ from typing import Annotated, TypeVar
 from fastapi import Depends, Query, Request, Response
 from pydantic_core import to_json
 
+from delphi_agent.capacity.pacing import Pace
 from delphi_agent.data import Record
 from delphi_agent.protocol.pages import Page
 from delphi_agent.server.peers import PIECE_BYTES, SMALL_BYTES, Peer, peer_of
-from delphi_agent.server.turns import Turn
 
 R = TypeVar("R", bound=Record)
 Encoded = tuple[bytes | bytearray, str | None]  # an answer's body, and its next cursor
@@ -51,12 +51,12 @@ async def _encoded_page(peer: Peer, load: Callable[[], Awaitable[Page[R]]]) -> E
     """No budget counts a page while it is made, so a tenant makes only a few at a time."""
     with await peer.peers.page_loads.take(timeout=peer.wait_seconds):
         page, body = await load(), bytearray(b"[")
-        with Turn(peer.peers.turns) as turn:
+        with Pace() as pace:
             for item in page.items:
                 if len(body) > 1:
                     body += b","
                 body += to_json(item)
-                await turn.pause()
+                await pace.pause()
         body += b"]"
         return body, page.next_cursor
 

@@ -121,6 +121,10 @@ class Peer:
                 raise memory.refusal(place.tenant)
             self._memory = await memory.take(amount, self.wait_seconds)
 
+    async def take_turn(self) -> Share:
+        """For a long step that cannot pause, such as parsing a large body. A tenant has one at a time."""
+        return await self.peers.turns.take(timeout=None)
+
     def try_hold(self, amount: int) -> bool:
         self._memory = self._memory or self.peers.memory.share()
         return self._memory.try_resize(amount)
@@ -130,6 +134,11 @@ class Peer:
         if amount or self._memory:
             self._memory = self._memory or self.peers.memory.share()
             self._memory.resize(amount)
+
+    @property
+    def tenant(self) -> str:
+        """Empty until the request is admitted."""
+        return self._connection.tenant if self._connection else ""
 
     @property
     def held(self) -> int:

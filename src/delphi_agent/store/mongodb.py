@@ -15,6 +15,7 @@ from pymongo import AsyncMongoClient, IndexModel, ReadPreference, UpdateOne, Wri
 from pymongo.errors import ConfigurationError, DuplicateKeyError, PyMongoError
 from pymongo.read_concern import ReadConcern
 
+from delphi_agent.capacity.pacing import paced
 from delphi_agent.data import now_ms
 from delphi_agent.errors import ConfigError, Conflict
 from delphi_agent.store.base import Due, Write
@@ -43,7 +44,6 @@ from delphi_agent.store.rows import (
     decode,
     ended_run_body,
     int64,
-    slices,
 )
 
 DEFAULT_DATABASE = "delphi"
@@ -400,9 +400,7 @@ class MongoStore:
         await self.ping()  # an outage shows quickly, though a report may take long
         with reaching(LONG):
             sums = await (await self.db.usage_metrics.aggregate(pipeline, allowDiskUse=True)).to_list()
-        return [
-            UsageRow(tenant=tenant, **each.pop("_id"), **each) async for some in slices(sums) for each in some
-        ]
+        return [UsageRow(tenant=tenant, **each.pop("_id"), **each) async for each in paced(sums)]
 
     async def add_key(self, key: ApiKey) -> None:
         document = {"_id": key.id, "hash": key.hash, "tenant": key.tenant, "body": key.model_dump_json()}

@@ -12,7 +12,7 @@ from pymongo.asynchronous.database import AsyncDatabase
 from pymongo.errors import DocumentTooLarge, PyMongoError
 
 from delphi_agent.errors import ConfigError, TooLarge, Unavailable
-from delphi_agent.store.rows import STORE_TIMEOUT, int64, slices
+from delphi_agent.store.rows import SLICE, STORE_TIMEOUT, int64
 
 Document = dict[str, Any]
 
@@ -80,9 +80,9 @@ async def write_side_by_side(db: AsyncDatabase[Document], parts: dict[str, list[
     """Writes to several collections at once. It waits for all of them, even if one fails."""
 
     async def write(collection: str, updates: list[UpdateOne]) -> None:
-        async for some in slices(updates):
+        for start in range(0, len(updates), SLICE):
             with reaching():
-                await db[collection].bulk_write(some)
+                await db[collection].bulk_write(updates[start : start + SLICE])
 
     writes = (write(collection, updates) for collection, updates in parts.items() if updates)
     for outcome in await asyncio.gather(*writes, return_exceptions=True):

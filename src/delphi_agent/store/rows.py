@@ -3,10 +3,10 @@
 As text, a record may hold what a database's own types refuse, such as NUL in a key or a huge integer.
 """
 
-import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+from delphi_agent.capacity.pacing import paced
 from delphi_agent.data import Record
 from delphi_agent.store.base import Write
 from delphi_agent.store.records import Run, Session
@@ -92,13 +92,5 @@ def int64(bound: int) -> int:
     return max(-(2**63), min(bound, 2**63 - 1))
 
 
-async def slices(items: Sequence[T]) -> AsyncIterator[Sequence[T]]:
-    """The items in slices, between which other tasks run."""
-    for start in range(0, len(items), SLICE):
-        if start:
-            await asyncio.sleep(0)
-        yield items[start : start + SLICE]
-
-
 async def decode(kind: type[R], bodies: Sequence[str]) -> list[R]:
-    return [kind.model_validate_json(body) async for some in slices(bodies) for body in some]
+    return [kind.model_validate_json(body) async for body in paced(bodies)]

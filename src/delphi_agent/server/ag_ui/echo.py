@@ -9,8 +9,8 @@ import orjson
 import zstandard
 from ag_ui.core import RunAgentInput
 
+from delphi_agent.capacity.pacing import Pace
 from delphi_agent.server.ag_ui.messages import conversation
-from delphi_agent.server.turns import Turn
 
 Data = dict[str, Any]
 
@@ -25,15 +25,15 @@ class _Packed:
         self._rest = bytearray()
         self.full_size = 0
 
-    async def add(self, data: bytes, turn: Turn) -> None:
+    async def add(self, data: bytes, pace: Pace) -> None:
         self._rest += data
         self.full_size += len(data)
         while len(self._rest) > BLOCK_BYTES:
-            await turn.pause()
+            await pace.pause()
             block = zstandard.compress(self._rest[:BLOCK_BYTES], 1)
             self._blocks.append(memoryview(block).tobytes())  # a copy, without the compressor's spare room
             del self._rest[:BLOCK_BYTES]
-        await turn.pause()
+        await pace.pause()
 
     @property
     def size(self) -> int:
@@ -55,19 +55,19 @@ class Echo:
         # Each message is kept with a comma after it. The reply is kept apart, since calls are added to it.
         self._before, self._reply, self._after, self._state = _Packed(), _Packed(), _Packed(), _Packed()
 
-    async def keep(self, input: RunAgentInput, turn: Turn) -> None:
+    async def keep(self, input: RunAgentInput, pace: Pace) -> None:
         part = self._before
         for id, message in {message.id: message for message in input.messages}.items():
             text = orjson.dumps(message.model_dump(by_alias=True, exclude_none=True))
             if id == self.reply_id:
-                await self._reply.add(text, turn)
+                await self._reply.add(text, pace)
                 part = self._after
             else:
-                await part.add(text + b",", turn)
+                await part.add(text + b",", pace)
         if isinstance(input.state, dict):
             input.state.pop("plan", None)
             if input.state:
-                await self._state.add(orjson.dumps(input.state)[1:-1] + b",", turn)
+                await self._state.add(orjson.dumps(input.state)[1:-1] + b",", pace)
 
     @property
     def size(self) -> int:

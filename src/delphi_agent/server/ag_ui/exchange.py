@@ -1,12 +1,13 @@
 """One AG-UI request, from its body to the stream that answers it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from fastapi import Request, Response
 
+from delphi_agent.capacity.pacing import Pace
 from delphi_agent.runtime.events.streams import Stream
 from delphi_agent.runtime.node import Node
-from delphi_agent.server import turns
 from delphi_agent.server.ag_ui.echo import Echo
 from delphi_agent.server.ag_ui.inbound import Turn
 from delphi_agent.server.ag_ui.outbound import Translator
@@ -19,10 +20,10 @@ from delphi_agent.tenancy.identity import Caller
 
 async def answer(request: Request, node: Node, caller: Caller, agent: str | None) -> Response:
     body, peer = await read_body(request), peer_of(request.scope)
-    with turns.Turn(peer.peers.turns) as work:
-        input = await read_input(await parse_body(body, peer, work), work)
+    with await peer.take_turn() if len(body) > SMALL_BYTES else nullcontext(), Pace() as pace:
+        input = await read_input(await parse_body(body, peer, pace), pace)
         echo = Echo(input)
-        await echo.keep(input, work)
+        await echo.keep(input, pace)
         turn = Turn(node, caller, input, agent)
     stream = await turn.start()
     return _Translated(stream, echo, turn.abandoned)
@@ -56,6 +57,6 @@ class _Translated(EventResponse):
         if self._echo.full_size <= SMALL_BYTES:
             return make()
         await peer.reserve(self._translator.size + self._echo.full_size)
-        with turns.Turn(peer.peers.turns) as work:
-            await work.begin()
+        with await peer.take_turn(), Pace() as pace:
+            await pace.rest()
             return make()

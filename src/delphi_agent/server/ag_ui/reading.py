@@ -5,10 +5,10 @@ from typing import Any
 from ag_ui.core import Message, RunAgentInput
 from pydantic import TypeAdapter, ValidationError
 
+from delphi_agent.capacity.pacing import Pace
 from delphi_agent.data import explain, nested_deeper
 from delphi_agent.errors import BadRequest, TooLarge
 from delphi_agent.protocol.requests import parse
-from delphi_agent.server.turns import Turn
 
 MAX_DEPTH = 100
 MAX_ITEMS = 3000  # in any list but `messages`, since such a list is checked in one go
@@ -16,17 +16,17 @@ MAX_ITEMS = 3000  # in any list but `messages`, since such a list is checked in 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Message)
 
 
-async def read_input(body: Any, turn: Turn) -> RunAgentInput:
+async def read_input(body: Any, pace: Pace) -> RunAgentInput:
     if nested_deeper(body, MAX_DEPTH):
         raise BadRequest("The body is nested too deeply.")
-    await turn.pause()
+    await pace.pause()
     _check_lists(body, "tools", "context", "resume")
     messages = body.get("messages") if isinstance(body, dict) else None
     input = parse(RunAgentInput, {**body, "messages": []} if isinstance(messages, list) else body)
     if not (input.thread_id and input.run_id):
         raise BadRequest("threadId and runId must not be empty.")
     for number, message in enumerate(messages or ()):
-        await turn.pause()
+        await pace.pause()
         _check_lists(message, "content", "toolCalls", "tool_calls")
         try:
             input.messages.append(_MESSAGE.validate_python(message))
