@@ -46,10 +46,12 @@ def test_busy_tenants_get_equal_parts_whatever_their_threads(clock, part):
     assert sum(worked.values()) == pytest.approx(10 * part, rel=0.2)
 
 
-@pytest.mark.parametrize(("load", "part"), [(0, 1), (0.2, 0.6), (0.9, LEAST_PART)])
-async def test_bulk_work_gets_what_other_work_leaves(clock, load, part):
+@pytest.mark.parametrize(
+    ("tenants", "load", "part"), [(2, 0, 1), (2, 0.1, 0.6), (2, 0.9, LEAST_PART), (1, 0.9, 1)]
+)
+async def test_bulk_work_gets_what_other_work_leaves(clock, tenants, load, part):
     clock.load = load
-    await pacing.pacer.watch()
+    await pacing.pacer.watch(lambda: tenants)
     began = clock.now
     async for _ in paced(range(10_000)):
         clock.work(0.001)

@@ -1,8 +1,8 @@
 """Shares the processor among bulk work: whatever takes time that grows with a caller's input.
 
 Python runs one thread at a time, so bulk work delays every stream, whether it runs on the event loop or in a
-thread. It goes in short slices. All of it together gets what the loop's other work leaves of one core, and
-the tenants that have some share that equally.
+thread. It goes in short slices, and all of it together gets one core, which the tenants that have some share
+equally. While several tenants are at work, it gets less of that core the busier the event loop is.
 """
 
 import asyncio
@@ -19,9 +19,10 @@ T = TypeVar("T")
 
 SLICE_SECONDS = 0.002
 BURST_SECONDS = 0.05  # of work that a tenant which was idle may do without a pause
-HEADROOM = 2  # other work is left twice the time that it uses, since delays grow as a core fills up
+HEADROOM = 4  # other work is left this many times what it uses, since each of its steps may wait for the GIL
 LEAST_PART = 0.25  # of a core, which bulk work gets however much else there is
 WATCH_SECONDS = 0.1
+RECOVERY = 0.05  # of a core for each round, so that a short lull does not bring the delays back
 MANY_ITEMS = 1000
 
 # Few, since each busy thread takes turns with the event loop. They are apart from those that wait for disks.
@@ -51,12 +52,13 @@ class Pacer:
                 self._busy_until[tenant] = max(until, now) + 2 * SLICE_SECONDS
             return max(0, until - now)
 
-    async def watch(self) -> None:
+    async def watch(self, count_tenants: Callable[[], int]) -> None:
         """One round of measuring the event loop's other work."""
         began, other_work = time.monotonic(), time.thread_time() - self.seconds_on_loop
         await asyncio.sleep(WATCH_SECONDS)
         load = (time.thread_time() - self.seconds_on_loop - other_work) / (time.monotonic() - began)
-        self.part = min(max(1 - HEADROOM * load, LEAST_PART), 1)
+        spare = 1 - HEADROOM * load if count_tenants() > 1 else 1
+        self.part = min(max(spare, LEAST_PART), self.part + RECOVERY, 1)
 
 
 pacer = Pacer()
@@ -94,7 +96,7 @@ class Pace:
 
     def _charge(self) -> float:
         worked = time.thread_time() - self._began
-        pacer.seconds_on_loop += worked
+        pacer.seconds_on_loop += min(worked, SLICE_SECONDS)  # a longer slice may hold other tasks' work
         return pacer.charge(current_tenant.get(), worked)
 
 

@@ -40,6 +40,10 @@ class Capacity:
         self.sandbox_memory = max(limits.memory - workers * server, limits.memory // 4)
         self.sandbox_tasks = limits.tasks // 2
 
+    def count_tenants(self) -> int:
+        """Those that have a request or a run under way."""
+        return len(self.connections.held.keys() | self.conversations.held.keys())
+
 
 def measure_capacity(memory_limit: int | None = None, workers: int = 1) -> Capacity:
     """`memory_limit` is the operator's, for a host that also runs other programs."""

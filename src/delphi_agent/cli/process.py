@@ -132,7 +132,7 @@ async def _serve(
         _greet(node, listener, demo)
         # What was imported lives for good, and nearly all else is freed by reference counts.
         gc.freeze()
-        gc.set_threshold(20_000, 20, 20)
+        gc.set_threshold(20_000, 5, 80)
         # The loop and the store's thread let go of the GIL often, and by default wait 5 ms to get it back.
         sys.setswitchinterval(0.0005)
         await server.serve([listener])

@@ -29,6 +29,10 @@ def over_limit(limit: int) -> str:
     return f"Stopped at the workspace's disk limit of {in_megabytes(limit)}. Delete some files."
 
 
+def file_too_long(most: int) -> str:
+    return f"Stopped. The server's disk is short, so no file may be longer than {in_megabytes(most)} for now."
+
+
 class _Gauge:
     """Reads a disk's free space for all its meters, more often as it gets short."""
 

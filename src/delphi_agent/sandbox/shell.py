@@ -20,7 +20,7 @@ from delphi_agent.sandbox.base import (
     sandbox_threads,
 )
 from delphi_agent.sandbox.command import Command
-from delphi_agent.sandbox.disk import DISK_SHORT, DiskMeter, over_limit
+from delphi_agent.sandbox.disk import DiskMeter, file_too_long, over_limit
 from delphi_agent.sandbox.leftovers import Scratch
 from delphi_agent.sandbox.pipes import Fifos, Reader, Writer
 from delphi_agent.sandbox.pool import Place, Pool
@@ -342,7 +342,8 @@ class ShellSandbox(ABC):
             own_limit = f"A process was killed: the memory limit is {in_megabytes(limits.memory)}."
             self.notices.append(own_limit if self.reached_own_limit() else MEMORY_SHORT)
         if status == 128 + signal.SIGXFSZ:
-            self.notices.append(DISK_SHORT if largest_file < limits.disk else over_limit(limits.disk))
+            is_short = largest_file < limits.disk
+            self.notices.append(file_too_long(largest_file) if is_short else over_limit(limits.disk))
         notices, self.notices = self.notices, []
         return list(dict.fromkeys(notices))
 

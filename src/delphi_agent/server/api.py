@@ -114,7 +114,7 @@ class DelphiApp(FastAPI):
                 stack.push_async_callback(loops.close)
                 loops.repeat("peers", self.peers.watch)
                 loops.repeat("lag", metrics.measure_lag)
-                loops.repeat("pacer", pacer.watch)
+                loops.repeat("pacer", lambda: pacer.watch(self.node.capacity.count_tenants))
                 self._opened = stack.pop_all()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
