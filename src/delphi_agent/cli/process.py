@@ -17,6 +17,7 @@ import uvicorn
 import uvloop
 
 from delphi_agent.app import create_app
+from delphi_agent.capacity.heap import trim_heap
 from delphi_agent.errors import ConfigError
 from delphi_agent.llm.demo import NOTICE, demo_model
 from delphi_agent.runtime.node import Node
@@ -104,6 +105,7 @@ async def _serve(
         stack.push_async_callback(background.close)
         sockets = connections.Sockets(node.capacity.connections)
         background.repeat("sockets", sockets.watch)
+        background.repeat("heap", trim_heap)
         server = http_server(app, sockets)
 
         async def drain(timeout: float) -> None:
