@@ -20,10 +20,10 @@ pi:
 
   rate-limit: {default-rpm: 600}
   quota:
-    defaults: {max-concurrent-sessions: 50, memory-limit: 1g}
+    defaults: {max-concurrent-sessions: 50, memory-limit: 1g, storage-limit: 100g}
     overrides:
       big-tenant: {max-concurrent-sessions: 200, rpm: 6000, share-sessions: true}
-      trial: {daily-token-limit: 200000, deny-tools: [EXECUTABLE]}
+      trial: {daily-token-limit: 200000, storage-limit: 1g, deny-tools: [EXECUTABLE]}
 
   agents:
     analyst:
