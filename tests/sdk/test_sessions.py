@@ -87,9 +87,10 @@ async def test_every_route_and_command_is_covered(open_delphi, model, tmp_path, 
     assert "# TYPE" in await delphi.metrics()
 
     assert commands - {None} == set(get_args(Command))
+    document = await asyncio.to_thread(lambda: create_app(settings_in(tmp_path)).openapi())
     routes = [
         f"{method.upper()} {path}"
-        for path, operations in create_app(settings_in(tmp_path)).openapi()["paths"].items()
+        for path, operations in document["paths"].items()
         for method in operations
         if "ag-ui" not in path  # another protocol, with clients of its own
     ]
