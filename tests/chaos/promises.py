@@ -9,7 +9,6 @@ from tests.support.api import LAST
 UNKNOWN = "outcome is unknown"
 STOPPED = "the run was stopped"
 CUT = "aborted", "error"
-NO_SPACE = "disk_full", "storage_limit", "history_limit"
 
 
 def violations(talk, stored, served, outside, history):
@@ -166,10 +165,10 @@ def _seconds(*timestamps):
 
 
 def refusals_have_a_cause(answers, history):
-    """A 413 needs a full disk. A 503, a lost connection or a session that is still locked needs any fault."""
+    """Only a full disk explains a lack of space. Any fault explains a 503, a lost connection or a lock."""
     for status, code, began, ended in answers:
-        if status == 413:
-            explained = code in NO_SPACE and history.disk_was_full(began, ended)
+        if code == "disk_full":
+            explained = history.disk_was_full(began, ended)
         elif status in (None, 503) or (status, code) == (409, "session_busy"):
             explained = history.disturbed(began, ended)
         else:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from delphi_agent.capacity.budget import Share
-from delphi_agent.errors import DiskFull, StorageFull
+from delphi_agent.errors import DiskFull, StorageFull, Unavailable
 from delphi_agent.store.base import Store
 from delphi_agent.store.records import Session
 from delphi_agent.tenancy.tenants import CACHED_TENANTS, Tenants
@@ -61,7 +61,11 @@ class Storage:
     async def room(self, session: Session) -> AsyncIterator[Room]:
         """For one change to the session's files, whose bytes count once the block has ended well."""
         tenant, disk = session.tenant, self._workspaces.snapshot_disk
-        quota, total = (await self._tenants.get(tenant)).quota, await self._total(tenant)
+        quota = (await self._tenants.get(tenant)).quota
+        try:
+            total = await self._total(tenant)
+        except Unavailable:  # a run must outlast an outage of the store, which its next commit deals with
+            total = self._totals.get(tenant) or _Total(None)
         if session.file_bytes is None:
             session.file_bytes = await self._workspaces.stored_bytes(session.key)
         history, change = session.file_bytes, object()

@@ -25,7 +25,8 @@ class Growth:
         added = session.text_bytes - self._text_at_start
         # A run that adds little was checked when it was admitted, and may finish although the disk is full.
         if added > UNCHECKED_BYTES:
-            await self._storage.check(session.tenant)
+            with suppress(Unavailable):  # the next commit deals with an outage of the store
+                await self._storage.check(session.tenant)
         needed = memory_for(self._branch_size + added)
         if not self._waiting and not self._memory.try_resize(needed):
             await self._wait_for(needed)
