@@ -22,6 +22,7 @@ class Host:
         (folder / "mountinfo").write_text(f"1 2 0:3 / {self.mount} rw shared:4 - cgroup2 cgroup2 rw\n")
         monkeypatch.setattr("time.sleep", lambda seconds: None)
         monkeypatch.setattr(delegation, "SYSTEMD", folder / "systemd")
+        monkeypatch.setattr(delegation, "RUNTIME", folder / "run")
 
     def group(self, name, controllers=ALL, others=()):
         group = self.mount / name
@@ -116,6 +117,33 @@ def test_under_systemd_a_refusal_gives_the_cause_and_a_command(host, monkeypatch
     with pytest.raises(SandboxError, match=said):
         require_cgroups(host.proc)
     assert own_cgroups(host.proc) is None
+
+
+def test_after_su_it_asks_the_systemd_of_the_new_user(host, monkeypatch):
+    host.group("session-1.scope", "memory pids", others=[77])
+    host.systemd('echo "$1 $DBUS_SESSION_BUS_ADDRESS" >&2; exit 1')
+    monkeypatch.setattr(os, "geteuid", lambda: 7)
+    monkeypatch.setenv("DBUS_SESSION_BUS_ADDRESS", "unix:path=/run/user/0/bus")
+    with pytest.raises(SandboxError, match=f"--user unix:path={host.proc}/run/7/bus"):
+        require_cgroups(host.proc)
+
+
+def test_a_session_without_a_bus_is_not_told_to_linger(host, monkeypatch):
+    host.group("session-1.scope", "memory pids", others=[77])
+    host.systemd()
+    (host.proc / "run/7/systemd").mkdir(parents=True)
+    monkeypatch.setattr(os, "geteuid", lambda: 7)
+    with pytest.raises(SandboxError, match=r"has no D-Bus.*apt install dbus-user-session"):
+        require_cgroups(host.proc)
+
+
+def test_a_unit_cannot_get_a_controller_that_the_systemd_of_its_user_lacks(host, monkeypatch):
+    host.group("user@7.service", "memory pids")
+    host.group("user@7.service/app.slice/a.service", "memory pids")
+    host.systemd()
+    monkeypatch.setattr(os, "geteuid", lambda: 7)
+    with pytest.raises(SandboxError, match=r"Delegate=cpu memory pids.*systemctl --user daemon-reexec"):
+        require_cgroups(host.proc)
 
 
 def test_other_causes(host):

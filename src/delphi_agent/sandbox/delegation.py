@@ -15,16 +15,18 @@ from delphi_agent.sandbox.base import SandboxError
 CONTROLLERS = ("cpu", "memory", "pids")
 SERVER_GROUP = "delphi-server"
 SYSTEMD = Path("/run/systemd/system")  # exists if systemd runs this machine
+RUNTIME = Path("/run/user")  # has a folder for each user whose own systemd runs
 SYSTEMD_SECONDS = 10
 
 MEND_CONTAINER = (
     "Start the container with `docker run --privileged --cgroupns=private`, or use PI_SANDBOX=docker."
 )
+# A new login would not do: the user's systemd outlives it while another session is open, or if it lingers.
 MEND_USER = (
     "Let systemd delegate to users: `sudo mkdir -p /etc/systemd/system/user@.service.d && "
     "printf '[Service]\\nDelegate=cpu memory pids\\n' | "
-    "sudo tee /etc/systemd/system/user@.service.d/delegate.conf && sudo systemctl daemon-reload`, "
-    "and log in again."
+    "sudo tee /etc/systemd/system/user@.service.d/delegate.conf && sudo systemctl daemon-reload && "
+    "XDG_RUNTIME_DIR=/run/user/$(id -u) systemctl --user daemon-reexec`."
 )
 
 
@@ -85,8 +87,8 @@ def _mend(folder: Path, proc: Path) -> str:
             "This host has cgroups v1, which need root and the cpu, memory and pids controllers. "
             "Run `sudo delphi serve`, or boot with systemd.unified_cgroup_hierarchy=1."
         )
-    top = [parent for parent in (folder, *folder.parents) if (parent / "cgroup.controllers").exists()][-1:]
-    if top and not (top[0] / "cgroup.type").exists() and (missing := _missing(top[0])):
+    groups = [parent for parent in (folder, *folder.parents) if (parent / "cgroup.controllers").exists()]
+    if groups and not (groups[-1] / "cgroup.type").exists() and (missing := _missing(groups[-1])):
         options = " ".join(f"cgroup_enable={name}" for name in missing)
         return f"The kernel has them switched off. Boot it with `{options}`."
     if not SYSTEMD.exists():
@@ -96,6 +98,8 @@ def _mend(folder: Path, proc: Path) -> str:
                 "`echo +cpu +memory +pids > <that group>/cgroup.subtree_control`."
             )
         return f"Run the server as root, or hand it the group: `sudo chown -R {os.geteuid()} {folder}`."
+    if any(_missing(parent) for parent in groups if parent.match("user@*.service")):
+        return MEND_USER  # no setting of a unit gets it what its user's systemd lacks
     if folder.suffix == ".service":
         user = "--user " * ("/user@" in str(folder))
         return f"Run `systemctl {user}edit {folder.name}`, add Delegate=yes under [Service], and restart it."
@@ -134,9 +138,12 @@ def _enter_new_scope(proc: Path) -> Path:
         "call org.freedesktop.systemd1 /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager "
         f"StartTransientUnit ssa(sv)a(sa(sv)) {unit} fail {len(properties)} {' '.join(properties)} 0"
     )
-    argv = [shutil.which("busctl") or "busctl", "--user" if os.geteuid() else "--system", *call.split()]
+    uid, environ = os.geteuid(), dict(os.environ)
+    argv = [shutil.which("busctl") or "busctl", "--user" if uid else "--system", *call.split()]
+    if uid:  # after `su` or `sudo`, the environment names no bus, or another user's
+        environ["DBUS_SESSION_BUS_ADDRESS"] = f"unix:path={RUNTIME}/{uid}/bus"
     try:
-        done = subprocess.run(argv, capture_output=True, text=True, timeout=SYSTEMD_SECONDS)
+        done = subprocess.run(argv, env=environ, capture_output=True, text=True, timeout=SYSTEMD_SECONDS)
         complaint = done.stderr.strip() if done.returncode else ""
     except (OSError, subprocess.TimeoutExpired) as error:
         complaint = str(error)
@@ -145,10 +152,22 @@ def _enter_new_scope(proc: Path) -> Path:
         if (folder := own_cgroup_folders(proc)[""]).name == unit:
             return folder
         time.sleep(0.01)
-    mend = "Start the server with `systemd-run --scope -p Delegate=yes delphi serve`"
-    if uid := os.geteuid():
-        mend = f"Run `sudo loginctl enable-linger {uid}` and `export XDG_RUNTIME_DIR=/run/user/{uid}`"
     raise SandboxError(
         f"systemd delegated no cgroup to this process ({complaint or 'it was not moved'}). "
-        f"{mend}, or install deploy/delphi.service."
+        f"{_mend_scope(uid)}, or install deploy/delphi.service."
     )
+
+
+def _mend_scope(uid: int) -> str:
+    if not uid:
+        return "Start the server with `systemd-run --scope -p Delegate=yes delphi serve`"
+    runtime = RUNTIME / str(uid)
+    if not os.path.exists(runtime / "systemd"):
+        return f"User {uid} has no systemd session. Run `sudo loginctl enable-linger {uid}`"
+    if not os.path.exists(runtime / "bus"):
+        return (
+            f"The systemd session of user {uid} has no D-Bus. Run `sudo apt install dbus-user-session && "
+            f"export XDG_RUNTIME_DIR={runtime} && systemctl --user daemon-reload && "
+            "systemctl --user start dbus`"
+        )
+    return "Start the server with `systemd-run --user --scope -p Delegate=yes delphi serve`"
