@@ -109,7 +109,8 @@ async def test_the_kernel_holds_a_tenant_to_its_part_without_the_watcher(tmp_pat
         run = new_run("acme")
         result = await run.bash("python3 -c 'b\"x\" * (240 << 20)'")
         assert "A process was killed: the server is short of memory" in result
-        limit = shared.cgroups.folders["memory"] / "memory.limit_in_bytes"
+        name = "memory.limit_in_bytes" if shared.cgroups.version == 1 else "memory.max"
+        limit = shared.cgroups.folders["memory"] / name
         assert int(limit.read_text()) == 256 * MB
         assert int(await run.bash("cat /proc/1/oom_score_adj")) >= 500
 

@@ -251,7 +251,10 @@ async def test_cpu_limit(settings):
         if not box.has_cgroups:
             assert await box.text("ulimit -t") == "540"
             return
-        spin = "import time\nend = time.time() + 1\nwhile time.time() < end: pass\nprint(time.process_time())"
+        spin = (
+            "import time\nend, used = time.time() + 1, time.process_time()\n"
+            "while time.time() < end: pass\nprint(time.process_time() - used)"
+        )
         assert float(await box.text(f"python3 -c '{spin}'")) < 0.45
 
 
