@@ -1,7 +1,9 @@
 """The limits on stored bytes, and `prune`."""
 
+import io
 import os
 import random
+import tarfile
 
 import pytest
 
@@ -12,6 +14,7 @@ MB = 1 << 20
 QUOTAS = {
     "short": {"workspace-limit": "1m"},  # and so a history of 10 MB
     **{f"small-{n}": {"storage-limit": "3m"} for n in range(3)},
+    "audited": {"storage-limit": "1m"},
 }
 
 
@@ -107,6 +110,42 @@ def test_messages_and_system_prompts_count_too(server, llm):
         assert refusal(session.post(**body)) == (413, "storage_limit")
     assert refusal(session.http.post("/api/sessions", json={})) == (413, "storage_limit")
     assert len(session.messages()) == 8
+
+
+def test_an_answer_counts_twice_since_its_run_has_a_copy(session):
+    session.run({"text": "x" * 500_000})
+    eventually(lambda: stored(session) > 1_500_000)  # the prompt holds the script, and so the answer too
+
+
+def upload_and_delete(session):
+    """Leaves only audit rows, one of them of 75 KB. Returns the upload's answer."""
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        for n in range(100):
+            tar.addfile(tarfile.TarInfo("/".join(["文" * 80] * 3) + f"/{n}"))
+    answer = session.http.put(f"/api/sessions/{session.id}/workspace.tar.gz", content=archive.getvalue())
+    session.http.delete(f"/api/sessions/{session.id}")
+    return answer
+
+
+def test_audit_rows_count_and_refusals_for_lack_of_room_add_only_a_few(server):
+    session = Session(server, "audited")
+    for _ in range(15):
+        upload_and_delete(session)
+    eventually(lambda: session.http.post("/api/sessions", json={}).status_code == 413)
+    for _ in range(250):
+        assert refusal(put(session, "a", b"")) == (413, "storage_limit")
+    rows = session.http.get("/api/audit", params={"limit": 1000}).json()
+    assert 100 <= sum(row["action"] == "refused" for row in rows) <= 200  # the hour may have turned
+
+
+def test_a_page_of_large_audit_rows_ends_early(server):
+    session = Session(server, "large-rows")
+    for _ in range(110):
+        upload_and_delete(session).raise_for_status()
+    first = session.http.get("/api/audit", params={"limit": 10_000})
+    rest = session.http.get("/api/audit", params={"limit": 10_000, "cursor": first.headers["x-next-cursor"]})
+    assert (len(first.json()), len(rest.json()), rest.headers.get("x-next-cursor")) == (200, 20, None)
 
 
 def test_a_run_cannot_talk_its_way_far_past_the_limit(server, llm):

@@ -401,6 +401,9 @@ async def test_blobs_and_entries_count_towards_the_tenants_bytes_until_the_purge
     await store.purge(session)
     assert await store.blob(session.key, "long") is None
     assert await store.stored_bytes("acme") == other.stored_bytes
+    for size in (1, 2):
+        await store.count_audit_bytes("acme", size)
+    assert await store.stored_bytes("acme") == other.stored_bytes + 3
 
 
 async def test_large_sessions_and_runs_make_short_pages(store):

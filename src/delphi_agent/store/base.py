@@ -88,7 +88,9 @@ class Store(Protocol):
         """
 
     async def stored_bytes(self, tenant: str) -> int:
-        """The sum of `stored_bytes` over the tenant's sessions."""
+        """The sum of `stored_bytes` over the tenant's sessions, and of its counted audit bytes."""
+
+    async def count_audit_bytes(self, tenant: str, size: int) -> None: ...
 
     async def blob(self, session_key: str, blob_id: str) -> str | None: ...
 

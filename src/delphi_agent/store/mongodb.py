@@ -267,7 +267,12 @@ class MongoStore:
         ]
         with reaching():
             sums = await (await self.db.sessions.aggregate(pipeline)).to_list()
-        return int(sums[0]["bytes"]) if sums else 0
+            audit = await self.db.audit_bytes.find_one({"_id": tenant})
+        return sum(int(found["bytes"]) for found in (*sums, audit) if found)
+
+    async def count_audit_bytes(self, tenant: str, size: int) -> None:
+        with reaching():
+            await self.db.audit_bytes.update_one({"_id": tenant}, {"$inc": {"bytes": size}}, upsert=True)
 
     async def blob(self, session_key: str, blob_id: str) -> str | None:
         with reaching():

@@ -1,6 +1,7 @@
 """The store in one SQLite file, which several processes of a host may share."""
 
 import asyncio
+import shutil
 import sqlite3
 import sys
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,8 @@ from delphi_agent.store.sqlite_reserve import Reserve
 from delphi_agent.store.sqlite_writer import Writer
 
 Statement = tuple[str, Sequence[Any]]
+
+LEAST_FREE = 64 << 10  # bytes that opening the file may need
 
 
 class SqliteStore:
@@ -51,7 +54,11 @@ class SqliteStore:
         try:
             yield
         except (OSError, Unavailable) as error:
-            raise ConfigError(f"Cannot open the store {self.path}: {error.__cause__ or error}") from error
+            cause = error.__cause__ or error
+            with suppress(OSError):  # SQLite's own word for this is "disk I/O error"
+                if shutil.disk_usage(self.path.parent).free < LEAST_FREE:
+                    raise ConfigError(f"Cannot open the store {self.path}: its disk is full.") from error
+            raise ConfigError(f"Cannot open the store {self.path}: {cause}") from error
 
     async def open(self, keys_only: bool = False) -> None:
         with self._explaining():
@@ -158,6 +165,9 @@ class SqliteStore:
     async def stored_bytes(self, tenant: str) -> int:
         lists = self._lists
         return int(await patiently(lists.in_thread, lists.value, sql.STORED_BYTES, (tenant,)))
+
+    async def count_audit_bytes(self, tenant: str, size: int) -> None:
+        await self._change(sql.COUNT_AUDIT_BYTES, tenant, size)
 
     async def blob(self, session_key: str, blob_id: str) -> str | None:
         body: str | None = await self._points.read(sql.BLOB, (session_key, blob_id))

@@ -45,6 +45,7 @@ CREATE INDEX tombstones_by_expiry ON tombstones (expires_at);
 
 CREATE TABLE audit (id TEXT PRIMARY KEY, namespace TEXT, timestamp INTEGER, body TEXT) WITHOUT ROWID;
 CREATE INDEX audit_by_time ON audit (namespace, timestamp, id);
+CREATE TABLE audit_bytes (namespace TEXT PRIMARY KEY, bytes INTEGER) WITHOUT ROWID;
 
 CREATE TABLE usage (
     namespace TEXT, date TEXT, user_id TEXT, model TEXT, tally TEXT,
@@ -95,7 +96,12 @@ DUE = """
 DROP_SESSION = "DELETE FROM sessions WHERE namespace = ? AND id = ? AND key = ?"
 
 
-STORED_BYTES = "SELECT total(stored_bytes) FROM sessions WHERE namespace = ?"
+STORED_BYTES = """
+    SELECT (SELECT total(stored_bytes) FROM sessions WHERE namespace = ?1)
+        + (SELECT total(bytes) FROM audit_bytes WHERE namespace = ?1)"""
+COUNT_AUDIT_BYTES = """
+    INSERT INTO audit_bytes (namespace, bytes) VALUES (?1, ?2)
+    ON CONFLICT (namespace) DO UPDATE SET bytes = bytes + ?2"""
 
 
 def within(size: int, table: str, rows: str) -> str:

@@ -7,6 +7,7 @@ as running totals.
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,12 +24,17 @@ from delphi_agent.store.records import AuditRow, UsageRow
 from delphi_agent.telemetry import metrics
 from delphi_agent.tenancy.identity import Caller
 
-DAY_MS = 24 * 3600 * 1000
+HOUR_MS = 3600 * 1000
+DAY_MS = 24 * HOUR_MS
 FLUSH_SECONDS = 0.5
 MOST_UNSENT = 100_000  # audit rows that are kept while the store is away
 MOST_TALLIES = 20_000
 MOST_TOKENS = 1 << 32  # of one model call; a provider that reports more would overflow the store's integers
 TOTAL_FRESH_SECONDS = 1
+ROW_BYTES = 512  # about what an audit row takes in a store, without its details
+COUNTED_AT_ONCE = 64 << 10  # bytes of a tenant's audit rows
+NO_ROOM = ("STORAGE_LIMIT", "DISK_FULL")
+NO_ROOM_ROWS_AN_HOUR = 100
 
 
 class Account(NamedTuple):
@@ -91,6 +97,9 @@ class Ledger:
         self._unsent_usage: dict[str, UsageRow] = {}  # by tally
         self._tallies: dict[tuple[str, str, str, str], _Tally] = {}  # by date, tenant, user and model
         self._totals: dict[str, _DailyTotal] = {}
+        self._uncounted_bytes: Counter[str] = Counter()  # of stored audit rows, by tenant
+        self._no_room_rows: Counter[str] = Counter()  # in this hour, by tenant
+        self._hour = 0
 
     def audit(self, caller: Caller, session_id: str | None, action: str, **details: Any) -> None:
         if len(self._unsent_audit) < MOST_UNSENT:
@@ -99,8 +108,16 @@ class Ledger:
             metrics.AUDIT_ROWS_DROPPED.inc()
 
     def note_refusal(self, caller: Caller, session_id: str, reason: str, **details: Any) -> None:
-        self.audit(caller, session_id, "refused", reason=reason, **details)
         metrics.REFUSALS.labels(reason).inc()
+        if reason not in NO_ROOM or self._may_note_no_room(caller.tenant):
+            self.audit(caller, session_id, "refused", reason=reason, **details)
+
+    def _may_note_no_room(self, tenant: str) -> bool:
+        """A client that keeps retrying must not fill the disk with the rows of its refusals."""
+        if (hour := now_ms() // HOUR_MS) != self._hour:
+            self._hour, self._no_room_rows = hour, Counter()
+        self._no_room_rows[tenant] += 1
+        return self._no_room_rows[tenant] <= NO_ROOM_ROWS_AN_HOUR
 
     def count_tool_call(self, account: Account) -> None:
         self._add(account, {"tool_calls": 1})
@@ -141,6 +158,8 @@ class Ledger:
             raise
         if tally:
             tally.request_rows.append(write.usage_if_stored[0] if stored else counted)
+        for row in (*audit, *write.audit_if_stored) if stored else audit:
+            self._uncounted_bytes[row.tenant] += ROW_BYTES + len(orjson.dumps(row.details))
         return stored
 
     async def flush(self) -> None:
@@ -153,11 +172,21 @@ class Ledger:
         """Sends the rows that no commit has taken along, and forgets what is no longer needed."""
         await asyncio.sleep(FLUSH_SECONDS)
         await self.flush()
+        await self._count_audit_bytes()
         stale = time.monotonic() - 60
         self._totals = {tenant: total for tenant, total in self._totals.items() if total.read_at > stale}
         # Forgetting a tally loses nothing: if it is needed again, a new one starts from zero beside it.
         for key in list(islice(self._tallies, max(0, len(self._tallies) - MOST_TALLIES))):
             del self._tallies[key]
+
+    async def _count_audit_bytes(self) -> None:
+        """Adds them to each tenant's stored bytes. A node that stops loses a little of the count."""
+        for tenant, size in list(self._uncounted_bytes.items()):
+            if size >= COUNTED_AT_ONCE:
+                await self._store.count_audit_bytes(tenant, size)
+                self._uncounted_bytes[tenant] -= size
+        if len(self._uncounted_bytes) > MOST_TALLIES:
+            self._uncounted_bytes.clear()
 
     def _tally(self, account: Account) -> _Tally:
         caller, model = account

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple, Self
 
+import orjson
+
 from delphi_agent.data import iso
 from delphi_agent.errors import BadRequest
 from delphi_agent.protocol.pages import Page, id_cursor, match_cursor
 from delphi_agent.protocol.views import AuditView, UsageView
 from delphi_agent.store.base import Store
 from delphi_agent.store.records import AuditRow, UsageRow
+from delphi_agent.store.rows import PAGE_SIZE, SLICE
 from delphi_agent.tenancy.ledger import Ledger, today
 
 Group = Literal["user_id", "model"]
@@ -40,8 +43,16 @@ class Reports:
     async def audit(self, tenant: str, period: Period, cursor: str | None, limit: int) -> Page[AuditView]:
         start, end = _ms(period.first) if period.first else 0, _ms(period.last) + 1
         await self._ledger.flush()
-        rows = await self._store.audit(tenant, start, end, id_cursor("audit", cursor), limit)
-        return Page(map(_audit_view, rows), rows[-1].id if len(rows) == limit else None)
+        rows: list[AuditRow] = []
+        before, size = id_cursor("audit", cursor), 0
+        while len(rows) < limit and size < PAGE_SIZE:  # large rows make a short page
+            wanted = min(SLICE, limit - len(rows))
+            found = await self._store.audit(tenant, start, end, before, wanted)
+            rows += found
+            if len(found) < wanted:
+                return Page(map(_audit_view, rows), None)
+            before, size = found[-1].id, size + sum(len(orjson.dumps(row.details)) for row in found)
+        return Page(map(_audit_view, rows), before)
 
     async def usage(
         self, tenant: str, period: Period, by: Sequence[Group], cursor: str | None, limit: int

@@ -77,6 +77,8 @@ class Changes:
             if lease.session.state == "creating":
                 await self._join_project(lease, project)
             try:
+                if action != "file_deleted":  # an upload that changes nothing still adds an entry
+                    await self.storage.check(caller.tenant)
                 async with self.storage.room(lease.session) as room:
                     snapshot = await change(lease.session.key, lease.session.snapshot, limit, room)
             except (BadRequest, Conflict, NotFound, TooLarge) as error:
@@ -90,6 +92,8 @@ class Changes:
         await self.sessions.inherit_files(lease.session)
 
     async def rename(self, caller: Caller, session_id: str, name: str) -> SessionView:
+        await self.storage.check(caller.tenant)
+
         def rename(update: Update) -> None:
             update.session.options.name = name
             update.audit(caller, "session_renamed")

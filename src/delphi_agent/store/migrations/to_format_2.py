@@ -1,7 +1,8 @@
 """Format 1 to 2.
 
 A session gets a `state` and the time at which its files changed. Steers and runs get an order. Usage rows get
-a tally, and tombstones and blobs are new. A session's stored bytes are counted when it next changes.
+a tally, and tombstones, blobs and audit_bytes are new. A session's stored bytes are counted when it next
+changes.
 """
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -151,6 +152,8 @@ INSERT INTO usage
 DROP TABLE old_usage;
 
 CREATE TABLE blobs (session_key TEXT, id TEXT, size INTEGER, body TEXT, UNIQUE (session_key, id));
+
+CREATE TABLE audit_bytes (namespace TEXT PRIMARY KEY, bytes INTEGER) WITHOUT ROWID;
 
 CREATE TABLE tombstones (key TEXT PRIMARY KEY, deleted_at INTEGER, expires_at INTEGER, body TEXT)
     WITHOUT ROWID;
