@@ -1,6 +1,7 @@
 """A real server on a small disk that fills up or freezes."""
 
 import os
+import signal
 
 import pytest
 
@@ -70,12 +71,26 @@ def test_deleting_and_pruning_free_space_on_a_full_disk(disk, launch, tmp_path):
     assert "Traceback" not in node.log.read_text()
 
 
-def test_a_server_that_was_killed_on_a_full_disk_starts_again_and_can_delete(disk, launch):
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_server_starts_on_a_disk_that_filled_while_it_was_down_and_can_delete(disk, launch, stop):
     session = Session(node := launch(PI_DATA_DIR=str(disk.path / "data")))
     session.upload("big", os.urandom(10 * MB))
+    node.send(stop)
+    node.process.wait()
     disk.fill()
-    node.kill()
     assert delete(session.on(launch(PI_DATA_DIR=str(disk.path / "data")))) == 204
+    eventually(lambda: disk.free_bytes() > 4 * MB)
+
+
+def test_a_prune_without_room_to_repack_says_that_it_is_not_finished(disk, launch, tmp_path):
+    session = Session(launch(PI_DATA_DIR=str(disk.path / "data"), PI_WORKSPACES_ROOT=str(tmp_path / "cache")))
+    session.shell("head -c 2M /dev/urandom >kept; head -c 3M /dev/urandom >old")
+    session.shell("rm old")
+    disk.fill()
+    assert session.command("prune").last["finished"] is False
+    disk.free()
+    ack = session.command("prune").last
+    assert (ack["finished"], ack["freedBytes"] > 2 * MB) == (True, True)
 
 
 def test_idle_workspaces_give_way_on_their_disk(disk, launch):

@@ -15,6 +15,7 @@ import redis
 
 from tests.support.api import Session, fresh
 from tests.support.coordination import RedisServer
+from tests.support.loop_disk import LoopDisk
 from tests.support.servers import API_KEY, DELPHI, clean_environment, free_port
 
 
@@ -49,6 +50,7 @@ def test_a_fresh_folder_works_and_stays_empty(doctor, tmp_path):
         "capacity",
         "catalog",
         "coordinator",
+        "disks",
         "models",
         "object store",
         "ripgrep",
@@ -145,6 +147,13 @@ def test_the_nodes_limits_and_budgets_are_shown(doctor):
     said = doctor(PI_MEMORY_LIMIT="1500m").ok["capacity"]
     assert said.startswith("1500 MB of memory")
     assert "900 MB for up to" in said
+
+
+def test_a_full_disk_is_a_fault(doctor, tmp_path):
+    with LoopDisk(tmp_path / "disk", 50 << 20) as disk:
+        assert "free for files" in doctor(PI_DATA_DIR=str(disk.path / "data")).ok["disks"]
+        disk.fill()
+        assert "too full" in doctor(PI_DATA_DIR=str(disk.path / "data")).failed["disks"]
 
 
 def test_an_agent_that_the_sandbox_cannot_serve_is_a_fault(doctor, tmp_path):

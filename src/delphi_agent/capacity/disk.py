@@ -4,10 +4,16 @@ import os
 from pathlib import Path
 
 from delphi_agent.capacity.budget import HELD_PER_FREE, Budget, Share, current_tenant
+from delphi_agent.errors import DelphiError, DiskFull
 
 PLENTY = 10 << 30  # a tenant may always write while this much is free, so that a large disk can be used up
 MOST_KEPT_FREE = 1 << 30
 INODE_BYTES = 4096  # the least that a file counts for
+FREE_SPACE = "To free space, delete sessions or send them `prune`, which gives up their old file versions."
+
+
+def disk_full() -> DiskFull:
+    return DiskFull(f"This does not fit into the tenant's share of the server's disk. {FREE_SPACE}")
 
 
 class Disk(Budget):
@@ -41,6 +47,10 @@ class Disk(Budget):
     def room_for_text(self, tenant: str) -> int:
         """Messages may use the space that is kept from files."""
         return _room(self._unused, self.held.get(tenant, 0))
+
+    def refusal(self, tenant: str) -> DelphiError:
+        self.refusals += 1
+        return disk_full()
 
     async def promise(self, size: int, timeout: float) -> Share:
         """Waits for room for files that are about to be written. Give it back once they are."""

@@ -1,7 +1,7 @@
 """Gives freed memory back to the system.
 
-glibc keeps what is freed in the middle of a heap, and each thread's heap keeps its own. After a burst of large
-requests that can be half of the process, which no budget counts.
+glibc keeps what is freed in the middle of a heap, and each thread's heap keeps its own. After a burst of
+large requests that can be half of the process, which no budget counts.
 """
 
 import asyncio

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from delphi_agent.backends import make_store
+from delphi_agent.capacity.disk import FREE_SPACE, Disk
 from delphi_agent.capacity.plan import measure_capacity
 from delphi_agent.catalog.discovery import find_skills
 from delphi_agent.catalog.documents import Problem
@@ -100,6 +101,17 @@ async def _capacity(settings: Settings) -> Findings:
     )
 
 
+async def _disks(settings: Settings) -> Findings:
+    """Each file system once."""
+    folders = (_nearest_existing(settings.workspaces_root), _nearest_existing(settings.data_dir))
+    for folder in {folder.stat().st_dev: folder for folder in folders}.values():
+        disk = Disk("", folder)
+        if disk.free > 0:
+            yield "ok", f"{in_megabytes(disk.free)} free for files in {folder}"
+        else:
+            yield "FAIL", f"The disk of {folder} is too full to take any file. {FREE_SPACE}"
+
+
 async def _sandbox(settings: Settings) -> Findings:
     choice = await choose(settings, measure_capacity(settings.memory_limit))
     for cause in choice.passed_over:
@@ -177,6 +189,10 @@ async def _catalog(settings: Settings) -> Findings:
         yield "warn", f"{problem.file} is left out: {problem.cause}"
 
 
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.path.exists(path))
+
+
 def _check_folder(folder: Path, variable: str) -> None:
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
@@ -187,6 +203,7 @@ CHECKS = {
     "settings": _settings,
     "models": _models,
     "capacity": _capacity,
+    "disks": _disks,
     "sandbox": _sandbox,
     "ripgrep": _ripgrep,
     "store": _store,

@@ -18,6 +18,7 @@ import uvloop
 
 from delphi_agent.app import create_app
 from delphi_agent.capacity.heap import trim_heap
+from delphi_agent.cli import start_reserve
 from delphi_agent.errors import ConfigError
 from delphi_agent.llm.demo import NOTICE, demo_model
 from delphi_agent.runtime.node import Node
@@ -47,6 +48,7 @@ def run_server(settings: Settings, demo: bool, worker: int | None, workers: int)
         settings = settings.model_copy(update={"node_id": f"{settings.node_id}-{worker}"})
     with suppress(ValueError):  # each stream takes two sockets
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    start_reserve.use_if_needed(settings.data_dir)
     try:
         with bind(settings, shared=worker is not None) as listener:
             uvloop.run(_serve(settings, demo, listener, workers, None if worker is None else _take_channel()))
@@ -106,6 +108,7 @@ async def _serve(
         sockets = connections.Sockets(node.capacity.connections)
         background.repeat("sockets", sockets.watch)
         background.repeat("heap", trim_heap)
+        background.repeat("reserve", lambda: start_reserve.keep(settings.data_dir))
         server = http_server(app, sockets)
 
         async def drain(timeout: float) -> None:

@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from delphi_agent.capacity.budget import Share
-from delphi_agent.errors import DiskFull, StorageFull, Unavailable
+from delphi_agent.capacity.disk import FREE_SPACE, disk_full
+from delphi_agent.errors import StorageFull, Unavailable
 from delphi_agent.store.base import Store
 from delphi_agent.store.records import Session
 from delphi_agent.tenancy.tenants import CACHED_TENANTS, Tenants
@@ -14,7 +15,6 @@ from delphi_agent.workspace.packs import Room
 from delphi_agent.workspace.workspaces import Workspaces
 
 FRESH_SECONDS = 1.0
-ADVICE = "Delete sessions, or send them the command `prune`, which gives up old versions of their files."
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Storage:
         if total.stored >= limit:
             raise _past_storage_limit(limit)
         if (disk := self._workspaces.snapshot_disk) and disk.room_for_text(tenant) <= 0:
-            raise _disk_full()
+            raise disk_full()
 
     @asynccontextmanager
     async def room(self, session: Session) -> AsyncIterator[Room]:
@@ -81,7 +81,7 @@ class Storage:
             if disk:
                 disk.measure()
                 if next_write > disk.room(tenant, also_held=under_way - next_write):
-                    raise _disk_full()
+                    raise disk_full()
 
         total.under_way[change] = 0
         try:
@@ -114,14 +114,13 @@ class Storage:
 def _past_history_limit(limit: int) -> StorageFull:
     return StorageFull(
         f"The stored versions of this session's files would pass its history-limit of {limit:,} bytes. "
-        "Send the session the command `prune`, which gives up the older versions.",
+        "Send the session the command `prune`, which gives up the older versions. "
+        "If that frees too little, first delete the files that this change replaces.",
         "history_limit",
     )
 
 
 def _past_storage_limit(limit: int) -> StorageFull:
-    return StorageFull(f"The tenant would pass its storage-limit of {limit:,} bytes. {ADVICE}")
-
-
-def _disk_full() -> DiskFull:
-    return DiskFull(f"The server's disk is too full to store more for this tenant. {ADVICE}")
+    return StorageFull(
+        f"The tenant's sessions and audit log would pass its storage-limit of {limit:,} bytes. {FREE_SPACE}"
+    )

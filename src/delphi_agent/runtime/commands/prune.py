@@ -5,7 +5,6 @@ sending it again finishes it.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 from delphi_agent.errors import DiskFull
@@ -40,13 +39,9 @@ class Pruner:
             before = await self.workspaces.stored_bytes(key)
             # Whole packs go first, since that needs no space and makes some for repacking the rest.
             await self._commit_then_delete(lease, pruning.give_up_versions)
-            with suppress(DiskFull):
-                new_ids = await self.workspaces.repack(key, pruning.snapshots_to_keep(lease.session))
-                await self._commit_then_delete(
-                    lease, lambda session: pruning.rename_snapshots(session, new_ids)
-                )
+            finished = await self._repack(lease)
             after = await self.workspaces.stored_bytes(key)
-            result: Outcome = {"applied": True, "freedBytes": max(0, before - after)}
+            result: Outcome = {"applied": True, "freedBytes": max(0, before - after), "finished": finished}
 
             def finish(update: Update) -> None:
                 update.session.file_bytes = after
@@ -56,6 +51,16 @@ class Pruner:
             await lease.commit(finish)
             self.storage.recount(lease.session.tenant)
         return context.answer(lease.session, result)
+
+    async def _repack(self, lease: SessionLease) -> bool:
+        """Frees the old data that shares a pack with kept data. False if the disk has no room for that."""
+        session = lease.session
+        try:
+            new_ids = await self.workspaces.repack(session.key, pruning.snapshots_to_keep(session))
+            await self._commit_then_delete(lease, lambda latest: pruning.rename_snapshots(latest, new_ids))
+        except DiskFull:
+            return False
+        return True
 
     async def _commit_then_delete(self, lease: SessionLease, change: Callable[[Session], None]) -> None:
         # The commit shows that this node still held the session when it listed the objects. Were it to list
