@@ -14,7 +14,6 @@ from delphi_agent.capacity.file_work import limit_long_jobs
 from delphi_agent.tools import files
 from delphi_agent.tools.edit import EDIT
 from delphi_agent.tools.files import LS, READ, WRITE
-from tests.support.agents import png
 from tests.support.sandboxes import until
 from tests.support.toolbench import open_bench, put
 
@@ -227,20 +226,16 @@ async def test_a_full_disk_leaves_the_old_file_whole(bench, full_disk, new):
         assert sorted(os.listdir(full_disk)) == ["f", "filler"]
 
 
-async def test_a_large_edit_or_image_waits_for_a_place_and_a_small_one_does_not(bench):
+async def test_a_large_edit_waits_for_a_place_and_a_small_one_does_not(bench):
     limit_long_jobs(places := Budget("places", 1, "places"))
     for name, size in [("small", 10), ("large", 1500)]:
         put(bench.root / name, "a" + "b" * size * size)
-        put(bench.root / f"{name}.png", png(size, size))
 
     def work(name):
-        edit = bench.call(EDIT, path=name, oldText="a", newText="c")
-        return asyncio.gather(edit, bench.call(READ, path=f"{name}.png"))
+        return asyncio.ensure_future(bench.call(EDIT, path=name, oldText="a", newText="c"))
 
-    await work("small")  # it also imports the decoder
-    put(bench.root / "small", "a")
     with await places.take():
         await work("small")
         large = work("large")
-        await until(lambda: places.waiting == 2)
+        await until(lambda: places.waiting == 1)
     await large

@@ -9,6 +9,7 @@ SERVER_PART = 0.4  # of the memory, and the sandboxes get the rest
 LEAST_FOR_SERVER, MOST_FOR_SERVER = 256 * MB, 4096 * MB  # for each process
 IDLE_SERVER = 128 * MB  # the interpreter, and the caches of fixed size
 LONG_JOB = 128 * MB  # what file work on 100,000 paths builds up
+LEAST_FOR_IMAGES, MOST_FOR_IMAGES = 128 * MB, 1536 * MB  # the most fits a WebP of 50 million pixels
 CONNECTION = 64 << 10  # what a connection costs, with an event stream on it
 OWN_DESCRIPTORS = 64  # for the store, Redis and logs
 SANDBOX_DESCRIPTORS = 10  # with one command at work in it
@@ -29,6 +30,11 @@ class Capacity:
         self.conversations = Budget("conversation_memory", spare * 2 // 5, "memory for conversations")
         self.long_jobs = Budget("long_file_jobs", max(2, spare // 5 // LONG_JOB), "time for file work")
         self.cache_bytes = min(spare // 16, 100 * MB)  # for each of the two caches of file lists
+
+        # The processes that decode images are brief, so no memory is set aside for them. If the server and
+        # the sandboxes need all of theirs at that moment, the kernel kills such a process first.
+        images = min(max(limits.memory // 4 // workers, LEAST_FOR_IMAGES), MOST_FOR_IMAGES)
+        self.images = Budget("image_memory", images, "memory for images")
 
         # A stream's run needs a second socket, for its model, so connections get under half.
         self.connections = Budget(

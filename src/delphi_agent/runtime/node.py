@@ -54,6 +54,7 @@ from delphi_agent.tenancy.quotas import Quotas
 from delphi_agent.tenancy.reports import Reports
 from delphi_agent.tenancy.storage import Storage
 from delphi_agent.tenancy.tenants import Tenants
+from delphi_agent.tools.images import limit_image_memory
 from delphi_agent.workspace.workspaces import Workspaces
 
 log = logging.getLogger(__name__)
@@ -176,6 +177,7 @@ class Node:
         return self.scheduler.draining
 
     async def start(self) -> None:
+        limit_image_memory(self.capacity.images)
         await self.coordinator.open(self, self.store.id)
         await self.catalog.reload()
         repeat = self.background.repeat

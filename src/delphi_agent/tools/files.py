@@ -9,10 +9,11 @@ from typing import BinaryIO
 
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool, ToolError
 from delphi_agent.capacity.file_work import checkpoint, in_thread
+from delphi_agent.errors import DelphiError
 from delphi_agent.tools.context import ToolContext
 from delphi_agent.tools.images import MAX_IMAGE_BYTES, image_format, load_image
 from delphi_agent.tools.output import MAX_BYTES, MAX_LINES, head
-from delphi_agent.tools.paths import Location, Missing, is_large, locate, open_file, open_folder, replace_file
+from delphi_agent.tools.paths import Location, Missing, locate, open_file, open_folder, replace_file
 
 PATH = {"type": "string", "description": "Absolute, or relative to /workspace"}
 MAX_SKIPPED_BYTES = 1 << 30  # a sparse file can be endless at no cost to its maker
@@ -46,7 +47,6 @@ def _look_alikes(path: str) -> list[str]:
 async def _show(location: Location, offset: int, limit: int, images: bool) -> Output:
     def image_bytes() -> bytes:
         with open_file(location) as file:
-            checkpoint(long=is_large(file))
             return file.read(MAX_IMAGE_BYTES + 1)
 
     if output := await in_thread(lambda: _read_text(location, offset, limit, images)):
@@ -55,6 +55,8 @@ async def _show(location: Location, offset: int, limit: int, images: bool) -> Ou
         return Output(f"Image {location}", images=[await load_image(image_bytes)])
     except ValueError as error:
         raise ToolError(f"{location} cannot be shown: {error}.") from None
+    except DelphiError as error:
+        raise ToolError(f"{location} cannot be shown now. {error.message}") from None
 
 
 def _read_text(location: Location, offset: int, limit: int, images: bool) -> Output | None:

@@ -1,36 +1,49 @@
-"""Makes an image fit to send to a model. A provider that refuses one would refuse the whole session."""
+"""Makes an image fit to send to a model. A provider that refuses one would refuse the whole session.
+
+The server decodes no image itself. It starts image_helper.py for each, with memory from the node's budget.
+"""
 
 import asyncio
 import base64
-import io
 import re
-import struct
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
-from weakref import WeakValueDictionary
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from delphi_agent.capacity.budget import current_tenant
+from delphi_agent.capacity.budget import Budget, current_tenant
 from delphi_agent.capacity.file_work import checkpoint, in_thread
+from delphi_agent.capacity.plan import MB
+from delphi_agent.errors import Unavailable
 from delphi_agent.llm.messages import Image
-
-if TYPE_CHECKING:
-    from PIL.Image import Image as Picture
+from delphi_agent.tools.image_helper import MAX_CPU_SECONDS, OUT_OF_MEMORY, REFUSED
 
 MAX_IMAGE_BYTES = 32 << 20
-MAX_PIXELS = 50_000_000
-LARGE_PIXELS = 1_000_000  # decoding more takes much memory: up to 200 MB
 BASE64_PIECE = 128 << 10
-MAX_SIDE = 2000
-MAX_SENT_BYTES = (4608 << 10) * 3 // 4  # 4.5 MB as base64
+FIRST_MEMORY = 64 * MB  # enough for most screenshots and photographs
+TOOL_WAIT_SECONDS = 30.0
 
 _SIGNATURE = re.compile(
     rb"(?P<jpeg>\xff\xd8\xff)|(?P<png>\x89PNG\r\n\x1a\n)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF.{4}WEBP)"
     rb"|(?P<bmp>BM.{12}[\x0c-\x7c]\0\0\0)",
     re.DOTALL,
 )
-_ORIENTATION = 0x0112
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from delphi_agent.tools.image_helper import main; main(sys.argv[1], int(sys.argv[2]))"
+)
 # A tenant's images take turns, so that they leave threads for its other file work.
 _turns: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Lock] = WeakValueDictionary()
+_budgets: WeakKeyDictionary[asyncio.AbstractEventLoop, Budget] = WeakKeyDictionary()
+
+
+def limit_image_memory(memory: Budget) -> None:
+    """Sets the budget for the images of this event loop. A node calls it when it starts."""
+    _budgets[asyncio.get_running_loop()] = memory
 
 
 def image_format(data: bytes) -> str | None:
@@ -39,10 +52,29 @@ def image_format(data: bytes) -> str | None:
     return found.lastgroup if found else None
 
 
-async def load_image(read: Callable[[], bytes]) -> Image:
-    """Raises ValueError with the cause. `read` is called in its turn, so waiting images take no memory."""
-    async with _turns.setdefault((asyncio.get_running_loop(), current_tenant.get()), asyncio.Lock()):
-        return await in_thread(lambda: fit_image(read()))
+async def load_image(read: Callable[[], bytes], timeout: float = TOOL_WAIT_SECONDS) -> Image:
+    """Raises ValueError with the cause if the image is refused, and DelphiError if the node is too busy.
+
+    The helper gets little memory at first, and three times as much each time that it runs out. So a small
+    image fits beside another tenant's large one. `read` is called for each try, so waiting takes no memory.
+    """
+    loop = asyncio.get_running_loop()
+    if loop not in _budgets:  # the tools are used without a node
+        limit_image_memory(Budget("image_memory", 4 * FIRST_MEMORY, "memory for images"))
+    budget = _budgets[loop]
+    most = budget.size * 3 // 4  # what one tenant may hold
+    async with _turns.setdefault((loop, current_tenant.get()), asyncio.Lock()):
+        memory = min(FIRST_MEMORY, most)
+        while True:
+            with await budget.take(memory, timeout):
+                if image := await in_thread(partial(_fit, read, memory)):
+                    return image
+            if memory == most:
+                raise ValueError(
+                    f"decoding the image takes more than the {most // MB} MB of memory that this server has "
+                    "for one. Scale it down, or save it as a baseline JPEG"
+                )
+            memory = min(3 * memory, most)
 
 
 def decode_base64(text: str) -> bytes:
@@ -57,66 +89,49 @@ def decode_base64(text: str) -> bytes:
     return bytes(data + base64.b64decode(rest, validate=True))
 
 
-def fit_image(data: bytes) -> Image:
-    """Checks an image, and shrinks or converts it if need be."""
+def _fit(read: Callable[[], bytes], memory: int) -> Image | None:
+    """None if it takes more than `memory`."""
+    data = read()
     kind = image_format(data)
     if not kind:
         raise ValueError("it is not a JPEG, PNG, GIF, WebP or BMP image")
     if len(data) > MAX_IMAGE_BYTES:
         raise ValueError(f"the image is larger than {MAX_IMAGE_BYTES >> 20} MiB")
-    picture, as_is = _decode(data, kind)
-    if not as_is:
-        kind, data = next(found for found in _encodings(picture, kind) if len(found[1]) <= MAX_SENT_BYTES)
-    return Image(media_type=f"image/{kind}", data=base64.b64encode(data).decode())
+    status, output = _run_helper(data, kind, memory - len(data))  # the server's copy counts too
+    if status == 0:
+        return Image(media_type=f"image/{image_format(output)}", data=base64.b64encode(output).decode())
+    if status == REFUSED:
+        raise ValueError(output.decode())
+    if status == -signal.SIGXCPU:
+        raise ValueError(f"decoding the image takes more than {MAX_CPU_SECONDS} s of processor time")
+    if status in (OUT_OF_MEMORY, -signal.SIGSEGV, -signal.SIGABRT):  # some C code crashes when it runs out
+        return None
+    raise Unavailable(f"The process that decodes images ended with status {status}. Try again.")
 
 
-def _decode(data: bytes, kind: str) -> tuple["Picture", bool]:
-    """The first frame, upright and within the size limit, and whether the original can be sent instead."""
-    from PIL import Image as Pillow
-    from PIL import ImageOps
-
+def _run_helper(data: bytes, kind: str, memory: int) -> tuple[int, bytes]:
+    """Its exit status and its output. Cancelling the job kills it."""
     try:
-        picture: Picture = Pillow.open(io.BytesIO(data), formats=[kind])
-        if picture.width * picture.height > MAX_PIXELS:
-            raise Pillow.DecompressionBombError
-        as_is = (
-            kind != "bmp"
-            and len(data) <= MAX_SENT_BYTES
-            and max(picture.size) <= MAX_SIDE
-            and not getattr(picture, "is_animated", False)
-            and picture.getexif().get(_ORIENTATION, 1) == 1
+        helper = subprocess.Popen(
+            [sys.executable, "-P", "-c", _PROGRAM, kind, str(memory), *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C must not end it, since runs need it while they drain
         )
-        picture.draft("RGB", (MAX_SIDE, MAX_SIDE))
-        checkpoint(long=picture.width * picture.height > LARGE_PIXELS)
-        picture.load()
-        if picture.mode == "I;16":  # converting would clip 16 bits to white
-            picture = picture.point(lambda value: value / 257)
-        mode = "RGBA" if picture.has_transparency_data else "RGB"
-        picture = picture if picture.mode == mode else picture.convert(mode)
-        picture.thumbnail((MAX_SIDE, MAX_SIDE))
-        ImageOps.exif_transpose(picture, in_place=True)
-    except Pillow.DecompressionBombError:
-        raise ValueError(f"the image has more than {MAX_PIXELS // 10**6} million pixels") from None
-    except (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error):
-        raise ValueError(f"the {kind.upper()} image is damaged or cut short") from None
-    return picture, as_is
-
-
-def _encodings(picture: "Picture", kind: str) -> Iterator[tuple[str, bytes]]:
-    """Ever smaller encodings. PNG comes first, to keep text and lines sharp, except for photographs."""
-    from PIL import Image as Pillow
-
-    picture.info.clear()  # metadata could be of any size
-    if kind != "jpeg":
-        yield "png", _save(picture, "png", compress_level=3)
-    flat = Pillow.new("RGB", picture.size, "white")
-    flat.paste(picture, mask=picture if picture.mode == "RGBA" else None)
-    for quality in (85, 60, 30):
-        yield "jpeg", _save(flat, "jpeg", quality=quality)
-
-
-def _save(picture: "Picture", kind: str, **options: int) -> bytes:
-    checkpoint()
-    buffer = io.BytesIO()
-    picture.save(buffer, kind, **options)
-    return buffer.getvalue()
+    except OSError as error:
+        raise Unavailable(f"The process that decodes images cannot start: {error.strerror}.") from error
+    assert helper.stdin
+    assert helper.stdout
+    with helper:
+        try:
+            with suppress(BrokenPipeError), helper.stdin:  # if it has ended, its status says why
+                helper.stdin.write(data)
+            answer = select.poll()
+            answer.register(helper.stdout, select.POLLIN)
+            while not answer.poll(50):  # milliseconds
+                checkpoint()
+            output = helper.stdout.read()
+            return helper.wait(), output
+        finally:
+            helper.kill()

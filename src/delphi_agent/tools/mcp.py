@@ -13,6 +13,7 @@ from pydantic_core import to_json
 
 from delphi_agent.agent.tools import Arguments, Category, Output, Tool, legal_name
 from delphi_agent.capacity.pacing import paced
+from delphi_agent.errors import DelphiError
 from delphi_agent.llm.messages import Image
 from delphi_agent.schemas.checks import compile_blocking
 from delphi_agent.settings.schema import McpServer
@@ -156,6 +157,8 @@ async def _output(result: "types.CallToolResult", sees_images: bool) -> Output:
                 lines.append(f"[Image {len(images)}]")
             except ValueError as error:
                 lines.append(f"[Image left out: {error}.]")
+            except DelphiError as error:
+                lines.append(f"[Image left out. {error.message}]")
     has_room = sum(map(len, lines)) < 2 * MAX_BYTES  # or what follows would be cut off anyway
     if result.structured_content is not None and has_room and not _repeats(lines, result.structured_content):
         lines.append(to_json(result.structured_content).decode())

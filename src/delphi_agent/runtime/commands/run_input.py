@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from delphi_agent.capacity.budget import Budget
+from delphi_agent.capacity.budget import WAIT_SECONDS, Budget
 from delphi_agent.capacity.file_work import in_thread
 from delphi_agent.capacity.pacing import paced
 from delphi_agent.errors import BadRequest, TooLarge
@@ -74,12 +74,12 @@ class RunInputs:
     async def _image(self, session: Session, number: int, attachment: Attachment) -> Image:
         try:
             if attachment.path is None:
-                return await load_image(partial(decode_base64, attachment.data or ""))
+                return await load_image(partial(decode_base64, attachment.data or ""), WAIT_SECONDS)
             size, chunks = await self._workspaces.read(session.key, session.snapshot, attachment.path)
             if size > MAX_IMAGE_BYTES:
                 raise TooLarge(f"attachments.{number}: the image is over {MAX_IMAGE_BYTES >> 20} MiB.")
             with await self._memory.take(size):
                 pieces = [chunk async for chunk in chunks]
-                return await load_image(lambda: b"".join(pieces))
+                return await load_image(lambda: b"".join(pieces), WAIT_SECONDS)
         except ValueError as error:
             raise BadRequest(f"attachments.{number}: {error}") from None
