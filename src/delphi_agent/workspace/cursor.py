@@ -6,12 +6,14 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from secrets import token_hex
 from typing import Self
 
 from delphi_agent.capacity.file_work import checkpoint
 from delphi_agent.workspace.tree import join, parent
 
 READ, WRITE = 0o500, 0o700  # the access that a cursor needs to each folder
+DEEPEST_REMOVAL = 16  # levels. See `Cursor.remove`
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 # What the system says of a name that was removed, or swapped for another kind of thing, since it was seen.
 _GONE = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENXIO, errno.EINVAL}
@@ -81,8 +83,14 @@ class Cursor:
             os.close(fd)
 
     def remove(self, path: str) -> None:
-        """Removes a file, or a folder of any depth. One pass, so a busy writer can't keep it going."""
+        """Removes a file, or a folder of any depth. One pass, so a busy writer can't keep it going.
+
+        It never goes far down, but moves deeper folders up first. An open folder keeps all those above it in
+        the kernel's memory, and whoever closes it last has to free the ones that were removed meanwhile. That
+        can be another tenant's command, which has a copy of the server's descriptors while it starts.
+        """
         levels = [[self.beside(path)]]  # the names still to remove, in each folder on the way down
+        top = None  # the folder at `path`, once it is open
         try:
             while levels[0]:
                 checkpoint()
@@ -94,7 +102,13 @@ class Cursor:
                 name = levels[-1][-1]
                 with unless_gone():
                     if stat.S_ISDIR(os.lstat(name, dir_fd=self.fd).st_mode):
+                        too_deep = len(levels) > DEEPEST_REMOVAL
+                        if too_deep and top is not None and (new := self._lift(name, top)):
+                            levels[1].insert(-1, new)  # the last name is the folder that is being emptied
+                            levels[-1].pop()
+                            continue
                         self._down(name)
+                        top = os.dup(self.fd) if top is None else top
                         levels.append([])
                         levels[-1] += os.listdir(self.fd)
                         continue
@@ -103,6 +117,19 @@ class Cursor:
         except OSError:
             self._start_over()
             raise
+        finally:
+            if top is not None:
+                os.close(top)
+
+    def _lift(self, name: str, top: int) -> str | None:
+        """Moves a folder into `top`, and returns its name there. None if it can't, as on a full disk."""
+        new = token_hex(8)
+        try:
+            os.close(_open(name, self.fd, _FOLDER, WRITE)[0])  # moving a folder takes the right to write it
+            os.rename(name, new, src_dir_fd=self.fd, dst_dir_fd=top)
+        except OSError:
+            return None
+        return new
 
     def _down(self, name: str) -> None:
         inode = os.fstat(self.fd).st_ino
