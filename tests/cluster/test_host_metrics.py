@@ -1,9 +1,18 @@
 """Under --workers, a scrape of any worker gives the whole host."""
 
+from unittest.mock import Mock
+from weakref import WeakSet
+
 import psutil
+import pytest
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from delphi_agent.telemetry.host_metrics import Sum
+from delphi_agent.capacity.budget import Budget
+from delphi_agent.capacity.plan import MB
+from delphi_agent.sandbox.pool import BUDGET, Pool
+from delphi_agent.telemetry.host_metrics import Sum, own_figures
+from tests.sandbox.crowd import small_node
 from tests.support.api import Session, eventually, fresh
 from tests.support.cluster import actuator
 
@@ -72,4 +81,20 @@ def test_what_all_workers_share_is_not_added_up():
         for metric in ("delphi_budget_size", "delphi_budget_free", "delphi_budget_used")
     ]
     sums = [[sample.value for sample in metric.samples] for metric in Sum([report, report]).collect()]
-    assert sums == [[20, 10, 10], [20, 10, 10], [20, 20, 20]]
+    assert sums == [[20, 10, 20], [20, 10, 20], [20, 20, 20]]
+
+
+@pytest.mark.parametrize("has_cgroups", [True, False])
+def test_the_workers_figures_for_sandbox_memory_add_up_to_the_hosts(has_cgroups, monkeypatch):
+    capacity, reports = small_node(2048 * MB, workers=2), []
+    for used in (700 * MB, 0):  # the second worker is idle, so it does not watch the first one's sandboxes
+        monkeypatch.setattr(Budget, "everywhere", WeakSet())
+        pool = Pool(capacity, Mock() if has_cgroups else None)
+        pool.memory.book("acme", used)
+        reports.append(own_figures())
+    figures = parsed(generate_latest(Sum(reports)).decode())
+    size, used, free = (
+        figures[f"delphi_budget_{name}", "sandbox_memory"] for name in ("size", "used", "free")
+    )
+    assert size == pytest.approx(capacity.sandbox_memory * BUDGET)
+    assert (used, free) == (700 * MB, size - 700 * MB)

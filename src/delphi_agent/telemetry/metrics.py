@@ -70,8 +70,16 @@ _BUDGET_METRICS = {
 
 def is_host_wide(metric: str, budget: str) -> bool:
     """Whether every node of a host sees the same figure, which must then not be added up."""
-    shared = budget.endswith("_disk") or budget == "sandbox_memory"
-    return shared and metric in ("delphi_budget_size", "delphi_budget_free")
+    return budget.endswith("_disk") and metric in ("delphi_budget_size", "delphi_budget_free")
+
+
+def _figure(budget: Budget, attribute: str) -> float:
+    if (budget.name, attribute) == ("sandbox_memory", "free"):
+        # Each worker reports what is left of its own part, which is negative while it uses another's too.
+        # These add up to the host's figure. `budget.free` would not, since it may count all the parts.
+        return budget.size - budget.used
+    value: float = getattr(budget, attribute)
+    return value
 
 
 class _Budgets(Collector):
@@ -84,7 +92,7 @@ class _Budgets(Collector):
         for attribute, (kind, metric, description) in _BUDGET_METRICS.items():
             family = kind(metric, description, labels=["budget"])
             for name, budgets in sorted(by_name.items()):
-                values = [getattr(budget, attribute) for budget in budgets]
+                values = [_figure(budget, attribute) for budget in budgets]
                 family.add_metric([name], max(values) if is_host_wide(metric, name) else sum(values))
             yield family
 
