@@ -109,6 +109,39 @@ async def test_an_agent_that_needs_docker_gets_it_or_stops_the_start(request, no
         await choose_backend(with_agent(Settings(environ=no_docker), image="any"))
 
 
+@pytest.mark.parametrize("place", ["defaults", "overrides.acme"])
+@pytest.mark.parametrize(
+    ("kind", "key", "value", "cause"),
+    [
+        ("bubblewrap", "pids-limit", 1, "No command can run"),
+        ("none", "memory-limit", "100m", "cannot honour"),
+        ("none", "pids-limit", 100, "cannot honour"),
+        ("none", "cpu-quota", 50_000, "cannot honour"),
+    ],
+)
+async def test_a_quota_that_cannot_be_honoured_stops_the_start(place, kind, key, value, cause):
+    quota = {"defaults": {key: value}} if place == "defaults" else {"overrides": {"acme": {key: value}}}
+    with pytest.raises(ConfigError, match=f"{cause}.* pi.quota.{place}.{key}"):
+        await choose_backend(Settings(sandbox=kind, pi={"quota": quota}))
+
+
+async def test_the_servers_image_stops_the_start_if_docker_is_ruled_out(caplog):
+    assert (await choose_backend(Settings(sandbox_image="mine"))).name == "bubblewrap"
+    assert "PI_SANDBOX_IMAGE has no effect, since the sandbox is bubblewrap" in caplog.text
+    for name in ("bubblewrap", "none"):
+        with pytest.raises(ConfigError, match=f"PI_SANDBOX={name} cannot honour PI_SANDBOX_IMAGE"):
+            await choose_backend(Settings(sandbox=name, sandbox_image="mine"))
+
+
+async def test_a_default_that_is_spelled_out_only_warns(caplog):
+    await choose_backend(Settings(sandbox="none"))
+    assert "no effect" not in caplog.text
+    await choose_backend(Settings(sandbox="none", pi={"quota": {"defaults": {"memory-limit": "1g"}}}))
+    assert "pi.quota.defaults.memory-limit has no effect, since the sandbox is none" in caplog.text
+    await choose_backend(Settings(sandbox="bubblewrap", sandbox_image="delphi-sandbox"))
+    assert "PI_SANDBOX_IMAGE has no effect, since the sandbox is bubblewrap" in caplog.text
+
+
 async def test_docker_keeps_the_operators_proxies_out_and_uses_its_context(docker, tmp_path, monkeypatch):
     monkeypatch.delenv("DOCKER_HOST", raising=False)
     monkeypatch.setenv("HTTPS_PROXY", proxy := "http://operator:hunter2@127.0.0.1:9")

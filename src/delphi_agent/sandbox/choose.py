@@ -1,4 +1,4 @@
-"""Picks the back end that works on this host, and that can do what the agents' settings ask for."""
+"""Picks the back end that works on this host, and that can do what the settings ask for."""
 
 import asyncio
 import json
@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from delphi_agent.capacity.plan import Capacity, measure_capacity
 from delphi_agent.errors import ConfigError
@@ -20,14 +21,24 @@ from delphi_agent.sandbox.leftovers import Scratch
 from delphi_agent.sandbox.pool import Pool
 from delphi_agent.sandbox.programs import output_of
 from delphi_agent.sandbox.remedies import mend_bubblewrap
-from delphi_agent.settings.schema import Settings
+from delphi_agent.settings.schema import Quota, Settings
 
 log = logging.getLogger(__name__)
 
 TRIAL_LIMITS = Limits(cpu_quota=100_000, memory=1 << 27, pids=32, disk=1 << 20)
+DEFAULT_IMAGE = Settings.model_fields["sandbox_image"].default
 DOCKER_KEYS = ("image", "network")
 LIMIT_KEYS = ("cpu_quota", "memory_limit", "pids_limit")
 CANNOT_HONOUR = {"bubblewrap": DOCKER_KEYS, "docker": (), "none": (*DOCKER_KEYS, *LIMIT_KEYS)}
+
+
+class _Setting(NamedTuple):
+    """Something that the operator has set for sandboxes: in an agent, in a quota, or by PI_SANDBOX_IMAGE."""
+
+    name: str  # as the operator writes it
+    key: str
+    value: str | int
+    optional: bool = False  # a back end that cannot honour it only warns
 
 
 @dataclass
@@ -71,8 +82,12 @@ async def choose(settings: Settings, capacity: Capacity) -> Choice:
             passed_over.append(f"{name}: {error}")
         else:
             assert choice.backend
-            await _try_agents(settings, choice.backend)
-            return replace(choice, passed_over=passed_over)
+            await _try_settings(settings, choice.backend)
+            unused = [
+                f"{setting.name} has no effect, since the sandbox is {name}."
+                for setting in _given(settings, CANNOT_HONOUR[name])
+            ]
+            return replace(choice, warnings=[*choice.warnings, *unused], passed_over=passed_over)
     return Choice(passed_over=passed_over)
 
 
@@ -132,7 +147,7 @@ async def _none(settings: Settings, capacity: Capacity) -> Choice:
 
 
 async def _try(backend: Backend, key: str = "", value: str | int = "") -> None:
-    """Starts a sandbox. Given one of an agent's settings, it starts it with that, and runs a command."""
+    """Starts a sandbox. Given a setting, it starts it with that, and runs a command."""
     workspace = await asyncio.to_thread(Scratch)
     spec = SandboxSpec(workspace.path, TRIAL_LIMITS)
     if isinstance(value, int):
@@ -150,44 +165,54 @@ async def _try(backend: Backend, key: str = "", value: str | int = "") -> None:
         await asyncio.to_thread(workspace.remove)
 
 
-async def _try_agents(settings: Settings, backend: Backend) -> None:
+async def _try_settings(settings: Settings, backend: Backend) -> None:
     """Tries each image and network, and each limit that is lower than those that are known to work."""
     known = {"memory_limit": TRIAL_LIMITS.memory, "pids_limit": TRIAL_LIMITS.pids}
     tried = set()
-    for agent, key, value in _agent_settings(settings, (*DOCKER_KEYS, *known)):
-        if (key, value) not in tried and (isinstance(value, str) or value < known[key]):
+    for name, key, value, optional in _given(settings, (*DOCKER_KEYS, *known)):
+        if not optional and (key, value) not in tried and (isinstance(value, str) or value < known[key]):
             tried.add((key, value))
             try:
                 await _try(backend, key, value)
             except SandboxError as error:
-                raise ConfigError(
-                    f"No command can run with {_named(agent, key)} = {value}. {error}"
-                ) from error
+                raise ConfigError(f"No command can run with {name} = {value}. {error}") from error
 
 
 def _unreachable(settings: Settings, pool: Pool) -> list[str]:
     """A limit is only a ceiling, so one that this node cannot reach does not stop the start."""
     return [
-        f"{_named(agent, key)} is more than the {in_megabytes(pool.memory.whole)} of all sandboxes here."
-        for agent, key, value in _agent_settings(settings, ("memory_limit",))
-        if int(value) > pool.memory.whole
+        f"{setting.name} is more than the {in_megabytes(pool.memory.whole)} of all sandboxes here."
+        for setting in _given(settings, ("memory_limit",))
+        if not setting.optional and int(setting.value) > pool.memory.whole
     ]
 
 
-def _agent_settings(settings: Settings, keys: tuple[str, ...]) -> list[tuple[str, str, str | int]]:
-    """The agent, key and value of each of these keys that is set."""
-    found = [
-        (name, key, getattr(agent.sandbox, key)) for name, agent in settings.pi.agents.items() for key in keys
-    ]
-    return [(name, key, value) for name, key, value in found if value and (key, value) != ("network", "none")]
+def _given(settings: Settings, keys: tuple[str, ...]) -> list[_Setting]:
+    """Every place where one of these keys is set.
+
+    A value that only spells out the default is optional, so that a copy of a sample file works everywhere.
+    """
+    found = []
+    for agent_name, agent in settings.pi.agents.items():
+        for key in keys:
+            if (value := getattr(agent.sandbox, key)) and (key, value) != ("network", "none"):
+                found.append(_Setting(f"pi.agents.{agent_name}.sandbox.{key.replace('_', '-')}", key, value))
+    overrides = {f"overrides.{tenant}": quota for tenant, quota in settings.pi.quota.overrides.items()}
+    for place, quota in {"defaults": settings.pi.quota.defaults, **overrides}.items():
+        for key in keys:
+            if key in quota.model_fields_set:
+                name, value = f"pi.quota.{place}.{key.replace('_', '-')}", getattr(quota, key)
+                found.append(_Setting(name, key, value, value == Quota.model_fields[key].default))
+    if "image" in keys and "sandbox_image" in settings.model_fields_set:
+        # While PI_SANDBOX is unset, the image is for the case that only Docker works.
+        optional = not settings.sandbox or settings.sandbox_image == DEFAULT_IMAGE
+        found.append(_Setting("PI_SANDBOX_IMAGE", "image", settings.sandbox_image, optional))
+    return found
 
 
 def _asked_for(settings: Settings, keys: tuple[str, ...]) -> list[str]:
-    return [_named(agent, key) for agent, key, _ in _agent_settings(settings, keys)]
-
-
-def _named(agent: str, key: str) -> str:
-    return f"pi.agents.{agent}.sandbox.{key.replace('_', '-')}"
+    """The names of the settings that stop the start unless they are honoured."""
+    return [setting.name for setting in _given(settings, keys) if not setting.optional]
 
 
 def _server_files(settings: Settings) -> list[Path]:
