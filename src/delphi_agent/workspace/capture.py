@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from delphi_agent.capacity.file_work import checkpoint
 from delphi_agent.workspace.cursor import READ, Cursor, unless_gone
 from delphi_agent.workspace.paced import paced, paced_sorted, untracked
 from delphi_agent.workspace.packs import Packs, Room, SnapshotWriter
@@ -41,9 +40,10 @@ class Stamp(NamedTuple):
     blocks: int
 
     @classmethod
-    def of(cls, s: os.stat_result) -> "Stamp":
-        stamp = cls(s.st_mode, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino, s.st_nlink, s.st_blocks)
-        return untracked(stamp)
+    def of(cls, s: os.stat_result, earlier: "Stamp | None" = None) -> "Stamp":
+        """Gives back `earlier` if it still holds, since comparing costs less than making a stamp."""
+        values = s.st_mode, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino, s.st_nlink, s.st_blocks
+        return earlier if earlier and earlier == values else untracked(cls._make(values))
 
 
 class Known(NamedTuple):
@@ -59,7 +59,7 @@ class Known(NamedTuple):
         return all(map(self.stamps.items().__contains__, paced(found.items())))
 
 
-def scan(cursor: Cursor) -> dict[str, Stamp]:
+def scan(cursor: Cursor, earlier: dict[str, Stamp]) -> dict[str, Stamp]:
     """Everything in the directory, each folder before what it holds. Raises `TooLarge` on too many paths."""
     found: dict[str, Stamp] = {}
     folders, check = [""], SizeCheck(0)
@@ -69,17 +69,19 @@ def scan(cursor: Cursor) -> dict[str, Stamp]:
         with unless_gone():
             cursor.enter(folder)
             with os.scandir(cursor.fd) as listing:
-                for item in listing:
-                    checkpoint()
+                for item in paced(listing):
                     path = join(folder, item.name)
                     check.add_path(path)
                     try:
-                        here.append((path, Stamp.of(item.stat(follow_symlinks=False))))
+                        here.append((path, Stamp.of(item.stat(follow_symlinks=False), earlier.get(path))))
                     except FileNotFoundError:
                         continue
-        here = paced_sorted(here)
-        found.update(paced(here))
-        folders += [path for path, stamp in paced(reversed(here)) if stat.S_ISDIR(stamp.mode)]
+        below = []
+        for path, stamp in paced(paced_sorted(here)):
+            found[path] = stamp
+            if stat.S_ISDIR(stamp.mode):
+                below.append(path)
+        folders += reversed(below)
     return found
 
 
@@ -123,7 +125,7 @@ def capture(
     """Stores what differs from `known`. FIFOs and sockets are left out. Raises `TooLarge` over the limit."""
     started = time.time_ns()
     with Cursor(root, READ) as cursor, SnapshotWriter(packs, known.tree, room) as writer:
-        stamps = scan(cursor)
+        stamps = scan(cursor, known.stamps)
         if known.covers(stamps):
             return known, Snapshot(known.tree.id, [])
         limit = max(limit, known.tree.size)  # a workspace whose limit was lowered can still be tidied

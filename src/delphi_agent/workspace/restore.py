@@ -39,7 +39,7 @@ def restore(root: Path, known: Known, tree: Tree, packs: Packs, owner: FileOwner
 def _prune(cursor: Cursor, known: Known, wanted: Entries) -> tuple[dict[str, Stamp], set[str]]:
     """Removes what is wrong. Returns what stays, and the folders whose mode or time needs setting."""
     try:
-        found = scan(cursor)
+        found = scan(cursor, known.stamps)
     except TooLarge:  # too many paths to compare, so start afresh
         cursor.enter("")
         for name in os.listdir(cursor.fd):
