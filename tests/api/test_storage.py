@@ -114,7 +114,9 @@ def test_messages_and_system_prompts_count_too(server, llm):
 
 def test_an_answer_counts_twice_since_its_run_has_a_copy(session):
     session.run({"text": "x" * 500_000})
-    eventually(lambda: stored(session) > 1_500_000)  # the prompt holds the script, and so the answer too
+    assert 1_500_000 < stored(session) < 1_600_000  # the prompt holds the script, and so the answer too
+    session.say("hi")
+    assert stored(session) < 1_600_000
 
 
 def upload_and_delete(session):

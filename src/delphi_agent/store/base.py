@@ -5,7 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
-from delphi_agent.store.records import ApiKey, AuditRow, Entry, Receipt, Run, Session, Tombstone, UsageRow
+from delphi_agent.store.records import (
+    ApiKey,
+    AuditRow,
+    Entry,
+    Receipt,
+    Run,
+    RunState,
+    Session,
+    Tombstone,
+    UsageRow,
+)
 
 
 @dataclass(slots=True)
@@ -19,6 +29,9 @@ class Write:
     entries: Sequence[Entry] = ()  # under session.key; an id that is there already is replaced
     new_runs: Sequence[Run] = ()  # an id that is there already is left alone
     ended_runs: Sequence[Run] = ()  # replace the stored run, if there is one, but for unknown fields
+    # The runs that enter the session's outbox. Each has a copy of its answer, which counts in `text_bytes`
+    # from here on, so that the figure does not move after the run's last event.
+    ending_runs: Sequence[RunState] = ()
     # These two are stored even if the session has changed.
     audit: Sequence[AuditRow] = ()  # an id that is there already is left alone
     usage: Sequence[UsageRow] = ()  # running totals: of the stored count and the given one, the larger stays

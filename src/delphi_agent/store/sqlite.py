@@ -132,6 +132,7 @@ class SqliteStore:
             return won
 
         size = encoded.size + sum(len(body) for *_, body in runs) if encoded else 0
+        size += sum(len(run.model_dump_json()) for run in write.ended_runs)
         won = await self._writer.run(job, size)
         if won and encoded:
             encoded.note_stored()

@@ -98,6 +98,7 @@ class Sessions:
             update.entries,
             update.new_runs,
             update.ended_runs,
+            ending_runs=ended,
             audit_if_stored=update.audit_rows,
             blobs=move_long_texts(update.session),
         )
