@@ -29,9 +29,6 @@ class Write:
     entries: Sequence[Entry] = ()  # under session.key; an id that is there already is replaced
     new_runs: Sequence[Run] = ()  # an id that is there already is left alone
     ended_runs: Sequence[Run] = ()  # replace the stored run, if there is one, but for unknown fields
-    # The runs that enter the session's outbox. Each has a copy of its answer, which counts in `text_bytes`
-    # from here on, so that the figure does not move after the run's last event.
-    ending_runs: Sequence[RunState] = ()
     # These two are stored even if the session has changed.
     audit: Sequence[AuditRow] = ()  # an id that is there already is left alone
     usage: Sequence[UsageRow] = ()  # running totals: of the stored count and the given one, the larger stays
@@ -40,6 +37,9 @@ class Write:
     usage_if_stored: Sequence[UsageRow] = ()
     # Long texts by id, under session.key. An id that is there already is left alone.
     blobs: Mapping[str, str] = field(default_factory=dict)
+    # The runs that enter the session's outbox. Each has a copy of its answer, which counts in `text_bytes`
+    # from here on, so that the figure does not move after the run's last event.
+    ending_runs: Sequence[RunState] = ()
 
 
 class Due(NamedTuple):

@@ -98,9 +98,9 @@ class Sessions:
             update.entries,
             update.new_runs,
             update.ended_runs,
-            ending_runs=ended,
             audit_if_stored=update.audit_rows,
             blobs=move_long_texts(update.session),
+            ending_runs=ended,
         )
         text_bytes = update.session.text_bytes
         if not await self._ledger.commit(write, update.request_by):
