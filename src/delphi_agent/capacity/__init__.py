@@ -7,5 +7,6 @@ disk.py        the budget of a file system, whose free space is measured
 threads.py     a pool of threads under a budget
 pacing.py      shares the processor among work that grows with a caller's input
 file_work.py   the threads that work on files
+helpers.py     starts the processes that check schemas and decode images
 heap.py        gives freed memory back to the system
 """

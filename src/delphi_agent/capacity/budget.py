@@ -88,6 +88,11 @@ class Budget:
         return self.size - self.used
 
     @property
+    def largest_share(self) -> int:
+        """What the rule allows a tenant that is alone."""
+        return max(1, self.size * HELD_PER_FREE // (HELD_PER_FREE + 1))
+
+    @property
     def waiting(self) -> int:
         return sum(not waiter.served.done() for line in self._lines.values() for waiter in line)
 
@@ -113,7 +118,7 @@ class Budget:
         return share
 
     async def fill(self, share: Share, amount: int, timeout: float | None) -> None:
-        amount = min(amount, max(1, self.size * HELD_PER_FREE // (HELD_PER_FREE + 1)))  # or it never fits
+        amount = min(amount, self.largest_share)  # or it never fits
         if share.tenant in self._lines or not share.try_resize(amount):
             await self._wait(share, amount, timeout)
 

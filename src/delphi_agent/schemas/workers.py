@@ -4,20 +4,16 @@ import atexit
 import os
 import signal
 import subprocess
-import sys
 from contextlib import suppress
 
 import orjson
 
+from delphi_agent.capacity.helpers import start_helper
 from delphi_agent.errors import Unavailable
 
 MAX_CPU_SECONDS = 0.5  # for one request
 MOST_WORKERS = 2
 
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from delphi_agent.schemas.worker import serve; serve(float(sys.argv[1]))"
-)
 # The signals for too much processor time, memory and stack.
 _PAST_A_LIMIT = (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV)
 _TOO_COSTLY = (
@@ -64,16 +60,8 @@ def _exchange(worker: Worker, request: bytes) -> bytes | None:
 
 
 def _start() -> Worker:
-    try:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-c", _PROGRAM, str(MAX_CPU_SECONDS), *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C must not end it, since runs need it while they drain
-        )
-    except OSError as error:
-        raise Unavailable(f"The process that checks schemas cannot start: {error.strerror}.") from error
+    program = f"from delphi_agent.schemas.worker import serve; serve({MAX_CPU_SECONDS})"
+    return start_helper(program, "checks schemas")
 
 
 def _stop(worker: Worker) -> None:

@@ -8,8 +8,6 @@ import base64
 import re
 import select
 import signal
-import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,6 +15,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from delphi_agent.capacity.budget import Budget, current_tenant
 from delphi_agent.capacity.file_work import checkpoint, in_thread
+from delphi_agent.capacity.helpers import start_helper
 from delphi_agent.capacity.plan import MB
 from delphi_agent.errors import Unavailable
 from delphi_agent.llm.messages import Image
@@ -32,10 +31,7 @@ _SIGNATURE = re.compile(
     rb"|(?P<bmp>BM.{12}[\x0c-\x7c]\0\0\0)",
     re.DOTALL,
 )
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    "from delphi_agent.tools.image_helper import main; main(sys.argv[1], int(sys.argv[2]))"
-)
+_PROGRAM = "from delphi_agent.tools.image_helper import main; main({kind!r}, {memory})"
 # A tenant's images take turns, so that they leave threads for its other file work.
 _turns: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Lock] = WeakValueDictionary()
 _budgets: WeakKeyDictionary[asyncio.AbstractEventLoop, Budget] = WeakKeyDictionary()
@@ -62,7 +58,7 @@ async def load_image(read: Callable[[], bytes], timeout: float = TOOL_WAIT_SECON
     if loop not in _budgets:  # the tools are used without a node
         limit_image_memory(Budget("image_memory", 4 * FIRST_MEMORY, "memory for images"))
     budget = _budgets[loop]
-    most = budget.size * 3 // 4  # what one tenant may hold
+    most = budget.largest_share
     async with _turns.setdefault((loop, current_tenant.get()), asyncio.Lock()):
         memory = min(FIRST_MEMORY, most)
         while True:
@@ -111,16 +107,7 @@ def _fit(read: Callable[[], bytes], memory: int) -> Image | None:
 
 def _run_helper(data: bytes, kind: str, memory: int) -> tuple[int, bytes]:
     """Its exit status and its output. Cancelling the job kills it."""
-    try:
-        helper = subprocess.Popen(
-            [sys.executable, "-P", "-c", _PROGRAM, kind, str(memory), *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C must not end it, since runs need it while they drain
-        )
-    except OSError as error:
-        raise Unavailable(f"The process that decodes images cannot start: {error.strerror}.") from error
+    helper = start_helper(_PROGRAM.format(kind=kind, memory=memory), "decodes images")
     assert helper.stdin
     assert helper.stdout
     with helper:
