@@ -102,7 +102,7 @@ async def _capacity(settings: Settings) -> Findings:
 
 
 async def _disks(settings: Settings) -> Findings:
-    """Each file system once."""
+    """Reports the free space for workspaces and for data, in one line if they share a file system."""
     folders = (_nearest_existing(settings.workspaces_root), _nearest_existing(settings.data_dir))
     for folder in {folder.stat().st_dev: folder for folder in folders}.values():
         disk = Disk("", folder)
@@ -190,6 +190,7 @@ async def _catalog(settings: Settings) -> Findings:
 
 
 def _nearest_existing(folder: Path) -> Path:
+    """Passes over a broken link, which `_check_folder` reports."""
     return next(path for path in (folder, *folder.parents) if os.path.exists(path))
 
 

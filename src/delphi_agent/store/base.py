@@ -39,7 +39,7 @@ class Write:
     blobs: Mapping[str, str] = field(default_factory=dict)
     # The runs that enter the session's outbox. Each has a copy of its answer, which counts in `text_bytes`
     # from here on, so that the figure does not move after the run's last event.
-    ending_runs: Sequence[RunState] = ()
+    newly_ended: Sequence[RunState] = ()
 
 
 class Due(NamedTuple):
@@ -103,7 +103,8 @@ class Store(Protocol):
     async def stored_bytes(self, tenant: str) -> int:
         """The sum of `stored_bytes` over the tenant's sessions, and of its counted audit bytes."""
 
-    async def count_audit_bytes(self, tenant: str, size: int) -> None: ...
+    async def count_audit_bytes(self, tenant: str, size: int) -> None:
+        """Adds `size` to what the tenant's audit rows count for in `stored_bytes`."""
 
     async def blob(self, session_key: str, blob_id: str) -> str | None: ...
 

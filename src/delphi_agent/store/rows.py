@@ -51,7 +51,7 @@ class Encoded:
     def __init__(self, session: Session, write: Write) -> None:
         self._session = session
         self.entries = [(entry, entry.model_dump_json()) for entry in write.entries]
-        endings = [run.model_dump_json() for run in write.ending_runs]
+        endings = [run.model_dump_json() for run in write.newly_ended]
         self.size = sum(map(_bytes, [*(body for _, body in self.entries), *write.blobs.values(), *endings]))
         before = session.version, session.text_bytes
         self._after = session.version + 1, session.text_bytes + self.size

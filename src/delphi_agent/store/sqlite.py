@@ -54,10 +54,10 @@ class SqliteStore:
         try:
             yield
         except (OSError, Unavailable) as error:
-            cause = error.__cause__ or error
-            with suppress(OSError):  # SQLite's own word for this is "disk I/O error"
+            cause = str(error.__cause__ or error)
+            with suppress(OSError):
                 if shutil.disk_usage(self.path.parent).free < LEAST_FREE:
-                    raise ConfigError(f"Cannot open the store {self.path}: its disk is full.") from error
+                    cause = "its disk is full."  # SQLite only says "disk I/O error"
             raise ConfigError(f"Cannot open the store {self.path}: {cause}") from error
 
     async def open(self, keys_only: bool = False) -> None:

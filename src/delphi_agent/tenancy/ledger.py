@@ -31,9 +31,9 @@ MOST_UNSENT = 100_000  # audit rows that are kept while the store is away
 MOST_TALLIES = 20_000
 MOST_TOKENS = 1 << 32  # of one model call; a provider that reports more would overflow the store's integers
 TOTAL_FRESH_SECONDS = 1
-ROW_BYTES = 512  # about what an audit row takes in a store, without its details
-COUNTED_AT_ONCE = 64 << 10  # bytes of a tenant's audit rows
-NO_ROOM = ("STORAGE_LIMIT", "DISK_FULL")
+AUDIT_ROW_BYTES = 512  # about what an audit row takes in a store, without its details
+AUDIT_BATCH_BYTES = 64 << 10  # a tenant's audit bytes are added to its total once there are this many
+NO_ROOM_REASONS = ("STORAGE_LIMIT", "DISK_FULL")
 NO_ROOM_ROWS_AN_HOUR = 100
 
 
@@ -109,7 +109,7 @@ class Ledger:
 
     def note_refusal(self, caller: Caller, session_id: str, reason: str, **details: Any) -> None:
         metrics.REFUSALS.labels(reason).inc()
-        if reason not in NO_ROOM or self._may_note_no_room(caller.tenant):
+        if reason not in NO_ROOM_REASONS or self._may_note_no_room(caller.tenant):
             self.audit(caller, session_id, "refused", reason=reason, **details)
 
     def _may_note_no_room(self, tenant: str) -> bool:
@@ -159,7 +159,7 @@ class Ledger:
         if tally:
             tally.request_rows.append(write.usage_if_stored[0] if stored else counted)
         for row in (*audit, *write.audit_if_stored) if stored else audit:
-            self._uncounted_bytes[row.tenant] += ROW_BYTES + len(orjson.dumps(row.details))
+            self._uncounted_bytes[row.tenant] += AUDIT_ROW_BYTES + len(orjson.dumps(row.details))
         return stored
 
     async def flush(self) -> None:
@@ -180,9 +180,9 @@ class Ledger:
             del self._tallies[key]
 
     async def _count_audit_bytes(self) -> None:
-        """Adds them to each tenant's stored bytes. A node that stops loses a little of the count."""
+        """Adds new audit rows to their tenants' stored bytes. A node that stops loses unfinished batches."""
         for tenant, size in list(self._uncounted_bytes.items()):
-            if size >= COUNTED_AT_ONCE:
+            if size >= AUDIT_BATCH_BYTES:
                 await self._store.count_audit_bytes(tenant, size)
                 self._uncounted_bytes[tenant] -= size
         if len(self._uncounted_bytes) > MOST_TALLIES:

@@ -85,9 +85,10 @@ class Cursor:
     def remove(self, path: str) -> None:
         """Removes a file, or a folder of any depth. One pass, so a busy writer can't keep it going.
 
-        It never goes far down, but moves deeper folders up first. An open folder keeps all those above it in
-        the kernel's memory, and whoever closes it last has to free the ones that were removed meanwhile. That
-        can be another tenant's command, which has a copy of the server's descriptors while it starts.
+        Folders below DEEPEST_REMOVAL levels are moved up before they are emptied, so that no deep folder is
+        held open. An open folder keeps all its parents in the kernel's memory, and the last process to close
+        it waits while the removed ones are freed. That process can be another tenant's command, which has a
+        copy of the server's descriptors while it starts.
         """
         levels = [[self.beside(path)]]  # the names still to remove, in each folder on the way down
         top = None  # the folder at `path`, once it is open

@@ -46,6 +46,7 @@ class Deletions:
         self.branches.forget(session.key)
         await self.coordinator.drop(session.key)
         await self.store.purge(session)
+        # Subtracting frees the tenant's share of the disk now. The next check then reads the exact total.
         self.storage.count(session.tenant, -session.stored_bytes)
         self.storage.recount(session.tenant)
         self.readers.look_again(session.key)

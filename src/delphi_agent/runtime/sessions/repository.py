@@ -100,7 +100,7 @@ class Sessions:
             update.ended_runs,
             audit_if_stored=update.audit_rows,
             blobs=move_long_texts(update.session),
-            ending_runs=ended,
+            newly_ended=ended,
         )
         text_bytes = update.session.text_bytes
         if not await self._ledger.commit(write, update.request_by):
