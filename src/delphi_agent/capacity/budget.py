@@ -23,6 +23,11 @@ RETRY_AFTER_SECONDS = 2
 current_tenant: ContextVar[str] = ContextVar("current_tenant", default="")
 
 
+def room_to_grow(free: int, held: int) -> int:
+    """How much more a tenant may take before it holds HELD_PER_FREE times what is left. May be negative."""
+    return (HELD_PER_FREE * free - held) // (HELD_PER_FREE + 1)
+
+
 class Share:
     """What one request, run or sandbox holds of a budget. Leaving `with` gives it back."""
 
@@ -89,8 +94,8 @@ class Budget:
 
     @property
     def largest_share(self) -> int:
-        """What the rule allows a tenant that is alone."""
-        return max(1, self.size * HELD_PER_FREE // (HELD_PER_FREE + 1))
+        """The most that a tenant may hold when no other tenant holds anything."""
+        return max(1, room_to_grow(self.size, held=0))
 
     @property
     def waiting(self) -> int:
@@ -101,7 +106,7 @@ class Budget:
         held = self.held.get(tenant, 0)
         if not held:
             return self.free  # its first share may be the last that there is
-        room = (HELD_PER_FREE * self.free - held) // (HELD_PER_FREE + 1)
+        room = room_to_grow(self.free, held)
         return room if self._most_each is None else min(room, self._most_each - held)
 
     def share(self) -> Share:
@@ -118,7 +123,7 @@ class Budget:
         return share
 
     async def fill(self, share: Share, amount: int, timeout: float | None) -> None:
-        amount = min(amount, self.largest_share)  # or it never fits
+        amount = min(amount, self.largest_share)  # a larger amount would wait for ever
         if share.tenant in self._lines or not share.try_resize(amount):
             await self._wait(share, amount, timeout)
 

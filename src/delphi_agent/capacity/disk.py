@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from delphi_agent.capacity.budget import HELD_PER_FREE, Budget, Share, current_tenant
+from delphi_agent.capacity.budget import Budget, Share, current_tenant, room_to_grow
 from delphi_agent.errors import DelphiError, DiskFull
 
 PLENTY = 10 << 30  # a tenant may always write while this much is free, so that a large disk can be used up
@@ -70,4 +70,4 @@ class _Promise(Share):
 
 
 def _room(free: int, held: int) -> int:
-    return max((HELD_PER_FREE * free - held) // (HELD_PER_FREE + 1), free - PLENTY)
+    return max(room_to_grow(free, held), free - PLENTY)

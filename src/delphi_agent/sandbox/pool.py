@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
-from delphi_agent.capacity.budget import HELD_PER_FREE, Budget, Share
+from delphi_agent.capacity.budget import Budget, Share, room_to_grow
 from delphi_agent.capacity.plan import MB, Capacity
 from delphi_agent.errors import DelphiError
 from delphi_agent.sandbox.base import Limits, OnWait, SandboxError, in_megabytes
@@ -80,7 +80,7 @@ class _Memory(Budget):
     def room(self, tenant: str) -> int:
         if not (self.elsewhere and (elsewhere := self.elsewhere[_group_name(tenant)])):
             return super().room(tenant)
-        return (HELD_PER_FREE * self.free - self.held.get(tenant, 0) - elsewhere) // (HELD_PER_FREE + 1)
+        return room_to_grow(self.free, self.held.get(tenant, 0) + elsewhere)
 
 
 class Pool:
